@@ -50,7 +50,7 @@ class Program:
         portable: bool = True,
     ) -> None:
         self.graph = graph = from_jaxpr(expanded(jaxpr))
-        self._lite = lite
+        self._lite, self._portable = lite, portable
         given = {graph.inputs[index]: weight for index, weight in (frozen or {}).items()}
         optimize(graph, Options(frozenset(given), precision, lite, portable=portable))
         stored = fold_weights(graph, given)
@@ -68,7 +68,7 @@ class Program:
         """Adds the program to the current graph. Equations without a rule go to `fallback`."""
 
         def run(sizes: Sizes, inputs: Tensors) -> Tensors:
-            emitter = _Emitter(sizes, self._lite, fallback)
+            emitter = _Emitter(sizes, self._lite, self._portable, fallback)
             outputs = emitter.run(self.graph, {}, *inputs)
             self.regions = list(dict.fromkeys(emitter.declined))
             return outputs
@@ -90,9 +90,10 @@ class Program:
 
 
 class _Emitter:
-    def __init__(self, sizes: Sizes, lite: bool, fallback: Fallback | None) -> None:
+    def __init__(self, sizes: Sizes, lite: bool, portable: bool, fallback: Fallback | None) -> None:
         self.sizes = sizes
         self.lite = lite
+        self.portable = portable
         self.declined: list[str] = []
         self._fallback = fallback
         # The user's equations whose rules are running; errors name the outermost.

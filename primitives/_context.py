@@ -21,6 +21,7 @@ class Emitter(Protocol):
 
     sizes: Sizes
     lite: bool
+    portable: bool
 
     def call(self, jaxpr: Any, args: Sequence[tf.Tensor]) -> list[tf.Tensor]: ...
 
@@ -43,6 +44,11 @@ class Context:
     def lite(self) -> bool:
         """Whether the graph is for TFLite, which has fewer ops."""
         return self.emitter.lite
+
+    @property
+    def portable(self) -> bool:
+        """Whether XLA or another runtime's converter may read the graph."""
+        return self.emitter.portable
 
     def size(self, dim: Any) -> Size:
         return self.emitter.sizes.size(dim)

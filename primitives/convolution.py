@@ -116,13 +116,16 @@ def _result_shape(x: jax.Array, kernel: jax.Array, axes: Sequence[Axis]) -> tupl
     return (x.shape[0], *(axis.count for axis in axes), kernel.shape[-1])
 
 
+def _explicit_padding(axes: Sequence[Axis]) -> Any:
+    amounts = [amount for axis in axes for amount in axis.padding]
+    if len(axes) != 2 or not is_static(*amounts) or min(amounts) < 0:
+        return None
+    return [[0, 0], *(list(map(int, axis.padding)) for axis in axes), [0, 0]]
+
+
 def _dense(ctx: Context, x: jax.Array, kernel: jax.Array, axes: Sequence[Axis]) -> jax.Array:
     shape = _result_shape(x, kernel, axes)
-    padding: Any = named_padding(x, axes)
-    amounts = [amount for axis in axes for amount in axis.padding]
-    if not padding and len(axes) == 2 and is_static(*amounts) and min(amounts) >= 0:
-        padding = [[0, 0], *(list(map(int, axis.padding)) for axis in axes), [0, 0]]
-    elif not padding:
+    if not (padding := named_padding(x, axes) or _explicit_padding(axes)):
         (x, axes), padding = pad_axes(x, 0, axes), "VALID"
     convolve = functools.partial(
         tf.nn.conv2d if len(axes) == 2 else tf.nn.conv3d,
@@ -138,8 +141,11 @@ def _dense(ctx: Context, x: jax.Array, kernel: jax.Array, axes: Sequence[Axis]) 
 
 def _depthwise(ctx: Context, x: jax.Array, kernel: jax.Array, axes: Sequence[Axis]) -> jax.Array:
     shape = _result_shape(x, kernel, axes)
-    # Never explicit padding: Grappler aborts the process when it fuses that with a bias.
-    if not (padding := named_padding(x, axes)):
+    padding: Any = named_padding(x, axes)
+    # Explicit padding saves a pass over the image, and costs one over the result for its bias.
+    if not padding and axes[0].stride > 1 and not ctx.portable:
+        padding = _explicit_padding(axes)
+    if not padding:
         (x, axes), padding = pad_axes(x, 0, axes), "VALID"
     channels = x.shape[-1]
     convolve = functools.partial(
@@ -149,7 +155,13 @@ def _depthwise(ctx: Context, x: jax.Array, kernel: jax.Array, axes: Sequence[Axi
         dilations=[axis.dilation for axis in axes],
     )
     kernel = kernel.reshape(*kernel.shape[:2], channels, kernel.shape[-1] // channels)
-    return _run(ctx, convolve, x, kernel, axes, shape)
+
+    def unfused(x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+        # Grappler aborts the process if it fuses explicit padding with a bias. A pin is only an
+        # attribute, which a tool that copies the graph could lose; it never removes this op.
+        return tf.ensure_shape(convolve(x, kernel), [None] * 4)
+
+    return _run(ctx, convolve if isinstance(padding, str) else unfused, x, kernel, axes, shape)
 
 
 def _run(

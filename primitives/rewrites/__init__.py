@@ -88,5 +88,4 @@ def optimize(graph: Graph, options: Options) -> None:
         sweep(graph, [*simplify.PATTERNS, *moves], options.frozen)
     if not options.portable:
         update_in_place(graph)
-        sweep(graph, [layer_norm.choose_by_size])
     hoist_invariants(graph)

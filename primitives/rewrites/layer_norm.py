@@ -125,24 +125,12 @@ def _build(
     return edit.fused("fused.layer_norm", [x, *affine], epsilon=epsilon)
 
 
-def choose_by_size(edit: Editor, node: Node) -> Value | None:
-    if node.op != "fused.layer_norm" or node.params.get("by_size"):
-        return None
-    return edit.copy(node, node.inputs, node.output.shape, by_size=True)
-
-
 @rule("fused.layer_norm")
 def _layer_norm(
-    ctx: Context,
-    x: tf.Tensor,
-    scale: tf.Tensor,
-    offset: tf.Tensor,
-    *,
-    epsilon: float,
-    by_size: bool = False,
+    ctx: Context, x: tf.Tensor, scale: tf.Tensor, offset: tf.Tensor, *, epsilon: float
 ) -> tf.Tensor:
     fused, stepwise = (functools.partial(f, x, scale, offset, epsilon) for f in (_fused, _stepwise))
-    if not by_size:
+    if ctx.portable:
         return fused()
     pays = ctx.size(math.prod(ctx.out_aval.shape[:-1])) > _WORTH_A_KERNEL // ctx.out_aval.shape[-1]
     if tf.is_tensor(pays):

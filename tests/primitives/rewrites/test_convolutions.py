@@ -89,3 +89,13 @@ def test_transposed_convolution_stores_its_kernel_flipped(shape):
     up = lambda kernel, x: jax.lax.conv_transpose(x, kernel, [2] * rank, "SAME")
     kernels = check(up, rand(*[3] * rank, 3, 6), rand(*shape))
     assert not {"Transpose", "ReverseV2"} & kernels.keys()
+
+
+@pytest.mark.parametrize("padding", [((1, 1), (1, 1)), ((2, 0), (0, 3)), ((4, 4), (5, 1))])
+@pytest.mark.parametrize(("batch", "multiplier"), [(2, 1), (2, 2), (0, 1)])
+def test_strided_depthwise_convolution_pads_for_itself(padding, batch, multiplier):
+    conv = nn.Conv(16 * multiplier, (3, 3), 2, padding, feature_group_count=16)
+    x = rand(batch, 10, 12, 16)
+    x[:, 0, 0] = np.nan
+    kernels = check(lambda p, x: nn.relu6(conv.apply(p, x)), trained(conv, x), x)
+    assert "Pad" not in kernels
