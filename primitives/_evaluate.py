@@ -11,7 +11,7 @@ from jax2tf.primitives._graph import Node
 from jax2tf.primitives._registry import is_elementwise
 
 # NumPy spares a compilation for each shape, and a copy of each weight that is only rearranged.
-_REARRANGEMENTS = ("transpose", "reshape", "broadcast_in_dim", "concatenate")
+_REARRANGEMENTS = ("transpose", "reshape", "broadcast_in_dim", "concatenate", "slice")
 _FLOAT_ARITHMETIC: dict[str, Callable[..., np.ndarray]] = {
     "add": np.add,
     "sub": np.subtract,
@@ -22,7 +22,7 @@ _FLOAT_ARITHMETIC: dict[str, Callable[..., np.ndarray]] = {
     "rsqrt": lambda x: 1 / np.sqrt(x),
 }
 _FOLDABLE = frozenset(
-    {"slice", "split", "unstack", "stack", "rev", "pad", "gather", "dot_general", "cumsum"}
+    {"split", "unstack", "stack", "rev", "pad", "gather", "dot_general", "cumsum"}
     | {"reduce_sum", "reduce_max", "reduce_min", "reduce_prod"}
 )
 
@@ -34,6 +34,9 @@ def _rearrange(node: Node, x: np.ndarray, *more: np.ndarray) -> np.ndarray:
         return x.transpose(node.params["dimensions"] or range(x.ndim)).reshape(node.output.shape)
     if node.op == "concatenate":
         return np.concatenate([x, *more], node.params["dimension"])
+    if node.op == "slice":
+        starts, limits = node.params["start_indices"], node.params["limit_indices"]
+        return x[tuple(map(slice, starts, limits, node.params["strides"] or [1] * x.ndim))]
     padded = x.reshape(x.shape + (1,) * (node.output.ndim - x.ndim))
     aligned = np.moveaxis(padded, range(x.ndim), node.params["broadcast_dimensions"])
     return np.broadcast_to(aligned, node.output.shape)

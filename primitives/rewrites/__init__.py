@@ -23,6 +23,7 @@ from jax2tf.primitives.rewrites import (
     sink_reshapes,
     sink_transposes,
     softmax,
+    two_lanes,
     uniform,
 )
 from jax2tf.primitives.rewrites._editor import Pattern, sweep
@@ -77,6 +78,8 @@ def optimize(graph: Graph, options: Options) -> None:
     # Move work into the weights, and spell what remains as Grappler's fusions expect.
     run(fold_affine.fold, broadcast_operands.merge_scales, mean.in_two_stages)
     run(fold_affine.bias_add, matmul.store_inputs_first, simplify.transpose_of_unit_axes)
+    if not options.portable:
+        run(*two_lanes.PATTERNS)
     if options.precision == "bfloat16":
         run(*bfloat16.PATTERNS)
     if not options.lite:

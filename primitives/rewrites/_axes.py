@@ -43,5 +43,9 @@ def regroup(operand: Shape, before: Shape, after: Shape) -> tuple[Any, ...] | No
     return tuple(shape)
 
 
+def free_axes(rank: int, *used: Sequence[int]) -> list[int]:
+    return [i for i in range(rank) if not any(i in axes for axes in used)]
+
+
 def inverse(order: Sequence[int]) -> list[int]:
     return sorted(range(len(order)), key=order.__getitem__)

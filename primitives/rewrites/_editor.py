@@ -98,10 +98,16 @@ class Editor:
         """An estimate, for deciding what pays; no pattern's soundness rests on it."""
         return self._uses[value] > 1
 
-    def is_own_weight(self, value: Value) -> bool:
-        """Whether the value is fixed, and a changed copy can be stored in its place."""
-        view = producer(value, "reshape", "transpose")
-        unshared = self.is_fixed(value) and not self.is_shared(value)
+    def is_own_weight(
+        self, value: Value, allowed: Callable[[Node | None], bool] = lambda reader: False
+    ) -> bool:
+        """Whether the value is fixed, and a changed copy can be stored in its place.
+
+        It may have several readers if all are `allowed`, as those that want the same copy are.
+        """
+        view, readers = producer(value, "reshape", "transpose"), self.readers[value]
+        agreed = bool(readers) and all(map(allowed, readers))
+        unshared = self.is_fixed(value) and (agreed or not self.is_shared(value))
         return unshared and (view is None or self.is_own_weight(view.inputs[0]))
 
     def is_settled(self, view: Value) -> bool:

@@ -1,9 +1,12 @@
 """transpose(x) that keeps the last axis -> a gather of x's rows, as around attention's heads.
 
-GatherV2 copies whole rows and starts at once; oneDNN's transpose does neither.
+GatherV2 copies whole rows and starts at once; oneDNN's transpose does neither. If x is some columns
+of a wider matrix, the rows come straight from there.
 """
 
+import functools
 import math
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,9 +16,19 @@ from jax import lax
 from jax2tf.primitives._cost import is_small
 from jax2tf.primitives._graph import Node, Value
 from jax2tf.primitives._indexing import take
-from jax2tf.primitives.rewrites._editor import Editor
+from jax2tf.primitives._kernel import is_static
+from jax2tf.primitives.rewrites._editor import Editor, producer
 
-_SHORTEST_ROW = 32
+_SHORTEST_ROW, _SHORTEST_IF_SMALL = 32, 8
+
+
+class _Rows(NamedTuple):
+    """Of every `period` rows of `source`, `taken` are x's, starting at `first`."""
+
+    source: Value
+    first: int = 0
+    taken: int = 1
+    period: int = 1
 
 
 def transpose(edit: Editor, node: Node) -> Value | None:
@@ -23,17 +36,34 @@ def transpose(edit: Editor, node: Node) -> Value | None:
         return None
     (x,), (*order, last) = node.inputs, node.params["permutation"]
     row = x.shape[-1]
-    if last != x.ndim - 1 or not isinstance(row, int) or row < _SHORTEST_ROW:
+    if last != x.ndim - 1 or not isinstance(row, int) or edit.is_fixed(x):
         return None
-    if edit.is_fixed(x) or is_small(x.shape):
+    if row < (_SHORTEST_IF_SMALL if is_small(x.shape) else _SHORTEST_ROW):
         return None
     kept = next(i for i, axis in enumerate(order) if axis != i)
     moved = node.output.shape[kept:-1]
+    source, first, taken, period = _among_columns(x, kept) or _Rows(x)
 
     def positions() -> jax.Array:
         strides = [jnp.asarray(math.prod(x.shape[i + 1 : -1]), np.int32) for i in order[kept:]]
         steps = (lax.broadcasted_iota(np.int32, moved, i) * s for i, s in enumerate(strides))
-        return sum(steps, np.int32(0))  # type: ignore[return-value]
+        at = functools.reduce(lax.add, steps)
+        return at if source is x else at + lax.div(at, np.int32(taken)) * (period - taken) + first
 
-    rows = edit.reshape(x, (*x.shape[:kept], math.prod(moved), row))
+    rows = edit.reshape(source, (*x.shape[:kept], math.prod(moved) // taken * period, row))
     return edit.apply(lambda rows, at: take(rows, at, kept), rows, edit.apply(positions))
+
+
+def _among_columns(x: Value, kept: int) -> _Rows | None:
+    view = producer(x, "reshape")
+    piece = producer(view.inputs[0] if view else x, "slice")
+    if not piece or any(stride != 1 for stride in piece.params["strides"] or ()):
+        return None
+    (source,), (*outer, width), row = piece.inputs, piece.output.shape, x.shape[-1]
+    columns = piece.params["start_indices"][-1], width, source.shape[-1]
+    if source.shape[:-1] != tuple(outer) or not is_static(*columns):
+        return None
+    if not width or any(size % row for size in columns):
+        return None
+    rows = _Rows(source, *(int(size) // row for size in columns))
+    return rows if math.prod(x.shape[kept:-1]) % rows.taken == 0 else None

@@ -8,13 +8,10 @@ import math
 from collections.abc import Sequence
 
 from jax2tf.primitives._graph import Node, Value
+from jax2tf.primitives.rewrites._axes import free_axes
 from jax2tf.primitives.rewrites._editor import Editor, producer, scalar_of
 
 Axes = Sequence[int]
-
-
-def _free(x: Value, *used: Axes) -> list[int]:
-    return [i for i in range(x.ndim) if not any(i in axes for axes in used)]
 
 
 def _dot(
@@ -22,8 +19,8 @@ def _dot(
 ) -> Value:
     shape = [
         *(a.shape[i] for i in batch[0]),
-        *(a.shape[i] for i in _free(a, contracted[0], batch[0])),
-        *(b.shape[i] for i in _free(b, contracted[1], batch[1])),
+        *(a.shape[i] for i in free_axes(a.ndim, contracted[0], batch[0])),
+        *(b.shape[i] for i in free_axes(b.ndim, contracted[1], batch[1])),
     ]
     numbers = tuple(tuple(tuple(map(int, axes)) for axes in pair) for pair in (contracted, batch))
     return edit.copy(node, [a, b], shape, dimension_numbers=numbers)
@@ -34,7 +31,7 @@ def _swapped(edit: Editor, node: Node, order: Axes) -> Value:
     (a, b), (contracted, batch) = node.inputs, node.params["dimension_numbers"]
     product = _dot(edit, node, b, a, contracted[::-1], batch[::-1])
     start = len(batch[0])
-    middle = start + len(_free(b, contracted[1], batch[1]))
+    middle = start + len(free_axes(b.ndim, contracted[1], batch[1]))
     position = [*range(start), *range(middle, product.ndim), *range(start, middle)]
     return edit.transpose(product, [position[i] for i in order])
 
@@ -48,7 +45,7 @@ def absorb_transposes(edit: Editor, node: Node) -> Value | None:
     for side, x in enumerate(node.inputs):
         view = x.node if _is_absorbable(edit, x) else None
         source = view.params["permutation"] if view else range(x.ndim)
-        free = [source[i] for i in _free(x, contracted[side], batch[side])]
+        free = [source[i] for i in free_axes(x.ndim, contracted[side], batch[side])]
         order += [len(order) + sorted(free).index(axis) for axis in free]
         operands[side] = view.inputs[0] if view else x
         contracted[side] = [source[i] for i in contracted[side]]
@@ -103,7 +100,7 @@ def to_matrices(edit: Editor, node: Node) -> Value | None:
 
 def _matrix(edit: Editor, x: Value, summed: Axes, preferred: int) -> tuple[Value, int]:
     """x as a matrix, and which of its two axes is summed: `preferred`, unless that moves data."""
-    free = _free(x, summed)
+    free = free_axes(x.ndim, summed)
     layouts = [(summed, free), (free, summed)]
     in_place = [i for i in (0, 1) if [*layouts[i][0], *layouts[i][1]] == list(range(x.ndim))]
     axis = in_place[0] if len(in_place) == 1 else preferred
@@ -117,12 +114,10 @@ def store_inputs_first(edit: Editor, node: Node) -> Value | None:
     if node.op != "dot_general" or node.inputs[1].ndim != 2:
         return None
     (x, weights), (contracted, batch) = node.inputs, node.params["dimension_numbers"]
-    if not _reads_transposed(node, weights) or not edit.is_fixed(weights):
+    if not _reads_transposed(node, weights):
         return None
     # A decoder reads each weight twice: for its prompt, and in its loop.
-    view = producer(weights, "reshape", "transpose")
-    unshared = view is None or edit.is_own_weight(view.inputs[0])
-    if not unshared or not all(_reads_transposed(n, weights) for n in edit.readers[weights]):
+    if not edit.is_own_weight(weights, allowed=lambda reader: _reads_transposed(reader, weights)):
         return None
     return _dot(edit, node, x, edit.transpose(weights, (1, 0)), (contracted[0], [0]), batch)
 
@@ -142,7 +137,7 @@ def batch_axes_first(edit: Editor, node: Node) -> Value | None:
     leading = tuple(range(len(batch[0])))
     if all(tuple(axes) == leading for axes in batch):
         return None
-    orders = [[*axes, *_free(x, axes)] for x, axes in zip(node.inputs, batch)]
+    orders = [[*axes, *free_axes(x.ndim, axes)] for x, axes in zip(node.inputs, batch)]
     a, b = map(edit.transpose, node.inputs, orders)
     summed = [[order.index(i) for i in axes] for order, axes in zip(orders, contracted)]
     return _dot(edit, node, a, b, summed, (leading, leading))

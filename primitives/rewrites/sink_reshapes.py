@@ -4,6 +4,8 @@ A reshape is free, but it parts a matrix product from its bias and activation, w
 only when they touch. Moved downstream, it meets the next layer's reshape and the two cancel.
 """
 
+from typing import Any
+
 from jax2tf.primitives._graph import Node, Value
 from jax2tf.primitives._registry import is_elementwise
 from jax2tf.primitives.rewrites._axes import regroup
@@ -25,6 +27,8 @@ def through_elementwise(edit: Editor, node: Node) -> Value | None:
         source = view.inputs[0]
         if source.op not in _WORTH_REACHING and not is_elementwise(source.op):
             continue
+        if len(shape) == 2 < source.ndim and any(_is_matrix(edit, v, shape) for v in node.inputs):
+            continue
         shapes = [
             source.shape if value is operand else regroup(value.shape, shape, source.shape)
             for value in node.inputs
@@ -35,6 +39,11 @@ def through_elementwise(edit: Editor, node: Node) -> Value | None:
                 result = edit.copy(node, operands, source.shape)
             return edit.reshape(result, shape)
     return None
+
+
+def _is_matrix(edit: Editor, value: Value, shape: tuple[Any, ...]) -> bool:
+    """Whether the value was computed in this shape, and a reshape would part it from its reader."""
+    return value.shape == shape and value.op != "reshape" and not edit.is_fixed(value)
 
 
 def _source_rank(value: Value) -> int:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import tensorflow as tf
+from flax import linen as nn
 
 import jax2tf
 from tests.support.saving import PARAMS, ROWS, assert_same, dense, floats, without_jax
@@ -40,6 +41,24 @@ def test_old_tensorflows_give_jaxs_values(tmp_path):
     np.savez(tmp_path / "arrays.npz", x=floats(7, 4), want=jax.jit(fn)(PARAMS, floats(7, 4)))
     for python in OLD_PYTHONS:
         assert without_jax(ASK, tmp_path, "tf", "xla", python=python).wait() == 0
+
+
+@pytest.mark.skipif(not OLD_PYTHONS, reason="JAX2TF_OLD_PYTHONS names no old TensorFlow")
+def test_old_tensorflows_run_the_forms_that_are_for_the_executor_alone(tmp_path):
+    class Network(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            x = nn.Conv(256, (3, 3), 2, padding=1, feature_group_count=256)(x) + 1
+            x = nn.LayerNorm()(nn.relu6(x).reshape(-1, 36, 256))
+            return x + nn.MultiHeadDotProductAttention(4)(x)
+
+    x, network = floats(9, 12, 12, 256), Network()
+    params = network.init(jax.random.key(0), x)
+    spec = tf.TensorSpec([None, *x.shape[1:]], name="x")
+    jax2tf.save(tmp_path / "auto", network.apply, [spec], params, min_tf_version="2.15")
+    np.savez(tmp_path / "arrays.npz", x=x, want=jax.jit(network.apply)(params, x))
+    for python in OLD_PYTHONS:
+        assert without_jax(ASK, tmp_path, "auto", python=python).wait() == 0
 
 
 WORKER = """

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from flax import linen as nn
 
-from tests.support.optimized import check, needs_onednn, rand
+from tests.support.optimized import check, needs_onednn, rand, run_optimized
 
 X, AFFINE = rand(11, 80, 80) * 3 + 1, (rand(80), rand(80, seed=1))
 KEY = jax.random.key(0)
@@ -121,3 +121,20 @@ def test_a_decoding_step_uses_the_kernels_that_start_at_once():
 
 def test_a_function_of_a_scalar_mean():
     check(lambda _, x: -x.mean(), (), rand(5), batched=False)
+
+
+def test_a_residual_that_starts_as_an_image_stays_a_matrix():
+    def net(p, x):
+        x = jnp.tanh(x).reshape(x.shape[0], -1, 80)
+        for _ in range(3):
+            x += by_hand(AFFINE, x) @ p
+        return x
+
+    graph = run_optimized(net, rand(80, 80) / 9, rand(2, 8, 8, 80)).program.graph
+    assert [node.output.ndim for node in graph.nodes if node.op == "add"] == [2, 2, 2]
+    check(net, rand(80, 80) / 9, rand(2, 8, 8, 80))
+
+
+def test_small_heads_move_as_rows():
+    kernels = check(lambda _, x: x.swapaxes(1, 2), (), rand(2, 6, 4, 16))
+    assert (kernels["GatherV2"], kernels["Transpose"]) == (1, 0)

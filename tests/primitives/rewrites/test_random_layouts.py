@@ -7,8 +7,8 @@ import pytest
 from jax import lax
 
 from jax2tf.primitives import _cost
-from jax2tf.primitives.rewrites import gather_rows
-from tests.support.optimized import assert_close, run_optimized
+from jax2tf.primitives.rewrites import gather_rows, two_lanes
+from tests.support.optimized import assert_close, check, run_optimized
 
 
 def _axis(random, x):
@@ -105,3 +105,42 @@ def test_random_chain(seed, monkeypatch):
     specs = jax.export.symbolic_args_specs([x], "b, ..." if batched else None)
     expected = jax.export.export(jax.jit(program))((), *specs).call((), x)
     assert_close(run_optimized(program, (), x, batched=batched).outputs, expected, 5e-5)
+
+
+def _piece(random, x):
+    axis = _axis(random, x)
+    if not isinstance(x.shape[axis], int) or x.shape[axis] % 2:
+        return x
+    if random.random() < 0.5:
+        return jnp.concatenate(jnp.split(x, 2, axis)[::-1], axis)
+    start = random.integers(x.shape[axis] // 2 + 1)
+    return lax.slice_in_dim(x, start, start + x.shape[axis] // 2, axis=axis)
+
+
+def random_block(seed):
+    """A dense layer, some steps that keep the batch first, and another dense layer."""
+
+    def program(_, x):
+        random = np.random.default_rng(seed)
+        weights = lambda *shape: random.normal(0, 0.3, shape).astype(np.float32)
+
+        def per_example(y):
+            for index in random.integers(len(steps), size=4):
+                y = steps[index](random, y)
+            return y.reshape(-1)
+
+        steps = [*STEPS, *[_piece] * 4]
+        y = (x @ weights(x.shape[-1], 96) + weights(96)).reshape(x.shape[0], 4, 2, 3, 4)
+        y = jax.vmap(per_example)(y)
+        return y @ weights(y.shape[-1], 5)
+
+    return program
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_random_block_between_dense_layers(seed, monkeypatch):
+    monkeypatch.setattr(two_lanes, "_FEWEST_WEIGHTS", 0)
+    monkeypatch.setattr(two_lanes, "_is_batched_product", lambda value: True)
+    monkeypatch.setattr(gather_rows, "_SHORTEST_IF_SMALL", 2)
+    x = np.random.default_rng(seed).standard_normal((2, 7), np.float32)
+    check(random_block(seed), (), x, tolerance=5e-5, batched=seed % 2 == 0)

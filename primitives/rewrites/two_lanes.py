@@ -1,0 +1,170 @@
+"""attend(x @ w) @ v -> attend(x @ w1) @ v1 + attend(x @ w2) @ v2, each with half of the heads.
+
+TensorFlow runs a chain of ops one at a time, and its cores idle while an op wakes them or uses only
+one of them. Two independent chains fill each other's gaps. The weights are cut at export, so none
+is stored twice, and each lane gets its queries, keys and values from one product.
+
+This is sound wherever `_halves` finds that every op between the layers keeps the halves apart. It
+pays only for attention's many short ops: perceptrons and convolutions were no faster in two lanes.
+"""
+
+import collections
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+from jax import lax
+
+from jax2tf.primitives._context import Context
+from jax2tf.primitives._graph import Node, Value, constant
+from jax2tf.primitives._registry import rule
+from jax2tf.primitives.rewrites._editor import Editor, producer
+from jax2tf.primitives.rewrites._halves import Cut, compute_half, operand_cuts, take_half
+
+_FEWEST_WEIGHTS = 2**16  # in the closing layer; below this, twice the ops cost more than the gaps
+
+
+class _Dense(NamedTuple):
+    product: Node
+    x: Value
+    weights: Value
+    bias: Value | None
+
+
+class _Plan(NamedTuple):
+    cuts: Mapping[Value, Cut]  # of each array that is halved, operands first
+    openings: Mapping[Value, _Dense]  # the layers that the lanes start from
+
+
+def split(edit: Editor, node: Node) -> Value | None:
+    closing = _dense(edit, node.output)
+    if not closing or closing.weights.known_size < _FEWEST_WEIGHTS or closing.x.shape[1] % 2:
+        return None
+    cut = Cut(1, closing.x.shape[1] // 2)
+    plan = _plan(edit, closing, cut)
+    if not plan or not any(map(_is_batched_product, plan.cuts)):
+        return None
+
+    def lane(half: int) -> Value:
+        weights = take_half(edit, closing.weights, cut.on(0), half)
+        hidden = _compute(edit, plan, half)[closing.x]
+        return edit.copy(closing.product, [hidden, weights], node.output.shape)
+
+    first = edit.fused("fused.bias_add", [lane(0), closing.bias]) if closing.bias else lane(0)
+    return edit.fused("fused.lanes", [first, lane(1)])
+
+
+def join_residual(edit: Editor, node: Node) -> Value | None:
+    """One pass adds up the lanes and the residual."""
+    if node.op != "add":
+        return None
+    for total, other in (node.inputs, node.inputs[::-1]):
+        lanes = producer(total, "fused.lanes")
+        if lanes and other.shape == total.shape and not edit.is_shared(total):
+            return edit.fused("fused.lanes", [*lanes.inputs, other])
+    return None
+
+
+@rule("fused.lanes")
+def _lanes(ctx: Context, *terms: tf.Tensor) -> tf.Tensor:
+    return tf.add_n(terms)
+
+
+def _dense(edit: Editor, y: Value) -> _Dense | None:
+    """The layer with frozen weights that gives y, if y is its end."""
+    biased = producer(y, "fused.bias_add")
+    product = producer(biased.inputs[0] if biased else y, "dot_general")
+    if not product or any(value.dtype != "float32" for value in (*product.inputs, y)):
+        return None
+    (x, weights), (summed, _) = product.inputs, product.params["dimension_numbers"]
+    if (x.ndim, weights.ndim, *map(tuple, summed)) != (2, 2, (1,), (0,)):
+        return None
+    if edit.is_fixed(x) or not edit.is_own_weight(weights):
+        return None
+    if not biased:
+        awaits_bias = any(reader and reader.op == "fused.bias_add" for reader in edit.readers[y])
+        return None if awaits_bias else _Dense(product, x, weights, None)
+    is_own = edit.is_fixed(biased.inputs[1]) and not edit.is_shared(product.output)
+    return _Dense(product, x, weights, biased.inputs[1]) if is_own else None
+
+
+def _is_batched_product(value: Value) -> bool:
+    product = producer(value, "dot_general")
+    return bool(product and product.params["dimension_numbers"][1][0])
+
+
+def _plan(edit: Editor, closing: _Dense, cut: Cut) -> _Plan | None:
+    cuts: dict[Value, Cut] = {}
+    openings: dict[Value, _Dense] = {}
+    whole: set[Value] = set()
+
+    def visit(value: Value, cut: Cut | None) -> bool:
+        if cut is None:
+            whole.add(value)
+            return True
+        if value in cuts:
+            return cuts[value] == cut
+        if edit.is_fixed(value):
+            possible = edit.is_own_weight(value)
+        elif cut.axis == 1 and (layer := _dense(edit, value)):
+            openings[value] = layer
+            possible = visit(layer.x, None)
+        else:
+            wanted = operand_cuts(value, cut)
+            possible = bool(wanted and value.node and all(map(visit, value.node.inputs, wanted)))
+        cuts[value] = cut
+        return possible
+
+    if not visit(closing.x, cut) or not whole.isdisjoint(cuts):
+        return None
+    # An array that anything else needs would be computed twice.
+    inside = {value.node for value in cuts if value.node}
+    readers = {r for node in inside for value in node.outputs for r in edit.readers[value]}
+    is_private = all(edit.readers[value] for value in cuts) and readers - inside == {
+        closing.product
+    }
+    return _Plan(cuts, openings) if is_private else None
+
+
+def _compute(edit: Editor, plan: _Plan, half: int) -> dict[Value, Value]:
+    """One half of each array in the plan."""
+    halves: dict[Value, Value] = {}
+    by_input = collections.defaultdict(list)
+    for value, layer in plan.openings.items():
+        by_input[layer.x].append(value)
+    for values in by_input.values():
+        layers = [(plan.openings[value], plan.cuts[value]) for value in values]
+        halves.update(zip(values, _in_one_product(edit, layers, half)))
+
+    for value, cut in plan.cuts.items():
+        if edit.is_fixed(value):
+            halves[value] = take_half(edit, value, cut, half)
+        elif value.node and value not in halves:
+            operands = [halves.get(operand, operand) for operand in value.node.inputs]
+            halves[value] = compute_half(edit, value, cut, operands)
+    return halves
+
+
+def _in_one_product(edit: Editor, layers: Sequence[tuple[_Dense, Cut]], half: int) -> list[Value]:
+    """One half of each of these layers, which share an input."""
+    weights, biases = [], []
+    for layer, cut in layers:
+        bias = layer.bias or constant(np.zeros(layer.weights.shape[1], np.float32))
+        weights.append(take_half(edit, layer.weights, cut, half))
+        biases.append(take_half(edit, bias, cut.on(0), half))
+
+    def side_by_side(parts: Sequence[Value]) -> Value:
+        return edit.apply(lambda *parts: lax.concatenate(parts, parts[0].ndim - 1), *parts)
+
+    first, widths = layers[0][0], [part.shape[1] for part in weights]
+    rows = first.x.shape[0]
+    y = edit.copy(first.product, [first.x, side_by_side(weights)], (rows, sum(widths)))
+    if any(layer.bias for layer, _ in layers):
+        y = edit.fused("fused.bias_add", [y, side_by_side(biases)])
+    starts = itertools.accumulate(widths, initial=0)
+    return [edit.slice(y, (0, start), (rows, width)) for start, width in zip(starts, widths)]
+
+
+PATTERNS = (split, join_residual)
