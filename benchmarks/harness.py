@@ -18,7 +18,7 @@ import numpy as np
 
 Call = Callable[[], Any]
 
-ROUNDS = 7
+ROUNDS = 21
 # A slow call is steady, and leaves early.
 FEWEST_ROUNDS, ENOUGH_SECONDS = 3, 1
 
