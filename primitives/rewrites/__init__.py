@@ -19,6 +19,7 @@ from jax2tf.primitives.rewrites import (
     matmul,
     mean,
     merge_lookups,
+    recurrent_halves,
     simplify,
     sink_reshapes,
     sink_transposes,
@@ -79,7 +80,7 @@ def optimize(graph: Graph, options: Options) -> None:
     run(fold_affine.fold, broadcast_operands.merge_scales, mean.in_two_stages)
     run(fold_affine.bias_add, matmul.store_inputs_first, simplify.transpose_of_unit_axes)
     if not options.portable:
-        run(*two_lanes.PATTERNS)
+        run(*two_lanes.PATTERNS, recurrent_halves.pattern_for(graph))
     if options.precision == "bfloat16":
         run(*bfloat16.PATTERNS)
     if not options.lite:
