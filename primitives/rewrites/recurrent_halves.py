@@ -15,7 +15,7 @@ _WEIGHT_COUNTS = range(2**18, 2**22)
 
 
 def pattern_for(graph: Graph) -> Pattern:
-    lone = set()
+    lone: set[Node] = set()
     for loop in graph.walk():
         if loop.op in ("scan", "while"):
             products = [node for node in loop.bodies[-1].nodes if node.op == "dot_general"]
