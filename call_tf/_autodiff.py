@@ -76,7 +76,8 @@ def _transpose(
 ) -> list[Any]:
     count = len(function.in_avals)
     linear = tuple(i for i, arg in zip(wrt, args[count:]) if ad.is_undefined_primal(arg))
-    given = {output: c for output, c in zip(outputs, cotangents) if _is_nonzero(c)}
+    # An empty cotangent adds nothing, and some of TensorFlow's gradients fail on one.
+    given = {out: c for out, c in zip(outputs, cotangents) if _is_nonzero(c) and 0 not in out[1]}
     if not given:
         return [None] * len(args)
     backward = _derivatives.vjp(function, linear, tuple(given))

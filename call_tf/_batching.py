@@ -79,6 +79,8 @@ def _vectorize(function: Function, mapped: tuple[bool, ...], size: Any) -> Funct
     if (
         jax.export.is_symbolic_dim(size)
         or size == 0
+        # Grappler confuses the shapes of empty arrays between the vectorizer's reshapes.
+        or any(0 in aval.shape for aval in function.in_avals)
         or function.is_symbolic
         or not summary.only_reads
         or any(op_type.startswith(_LOOP_INSTEAD) for op_type in summary.op_types)

@@ -11,6 +11,8 @@ from tensorflow.python.eager import context
 from tensorflow.python.framework import ops, tensor_util
 from tensorflow.python.ops import script_ops
 
+from jax2tf._compat.grappler import PINNED
+
 # A variable with this name belongs to its handle alone, and is freed with it.
 ANONYMOUS = context.anonymous_name()
 
@@ -38,7 +40,7 @@ def copy_op(op: tf.Operation, inputs: Sequence[tf.Tensor]) -> tf.Operation:
     attrs = {
         name: value
         for name, value in op.node_def.attr.items()
-        if not name.startswith("_") or name == "_gradient_op_type"
+        if not name.startswith("_") or name in ("_gradient_op_type", PINNED)
     }
     for value in attrs.values():
         for function in [value.func] if value.HasField("func") else value.list.func:

@@ -276,3 +276,23 @@ def test_misuse_of_a_model():
         jax2tf.from_tf("path")
     with pytest.raises(TypeError, match="TensorSpecs or arrays"):
         jax2tf.from_tf(tf.sin, (4, 3))
+
+
+def test_a_loaded_model_keeps_its_guards_against_grappler(tmp_path):
+    fn = lambda x: (x[:, :2] - x[:, 1:] + 1e-8, ~(x[:, :2] < x[:, 1:]))
+    x = np.float32([[1, 1, 1], [np.nan, 2, 2]])
+    jax2tf.save(tmp_path, fn, [SPEC])
+    for got, want in zip(jax.tree.leaves(jax2tf.load(tmp_path)(x)), jax.jit(fn)(x), strict=True):
+        np.testing.assert_array_equal(got, want)
+
+
+def test_a_loaded_model_takes_an_empty_batch_under_vmap_and_grad(tmp_path):
+    def fn(w, x):
+        rows = jnp.tanh(x @ w).reshape(-1, 4, 2, 8).swapaxes(1, 2).reshape(-1, 16)
+        return rows @ w.reshape(16, 12)
+
+    w, empty = rand(3, 64), np.zeros((2, 0, 3), np.float32)
+    jax2tf.save(tmp_path, fn, [SPEC], w)
+    model = jax2tf.load(tmp_path)
+    assert jax.vmap(model)(empty).shape == jax.vmap(fn, (None, 0))(w, empty).shape
+    assert jax.grad(lambda x: model(x).sum())(empty[0]).shape == (0, 3)

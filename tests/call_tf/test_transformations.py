@@ -169,3 +169,11 @@ def test_function(name, transformation):
         expectation = pytest.raises(jax2tf.ConversionError, match="needs TensorFlow at run time")
     with expectation:
         transformation(case_of(name))
+
+
+def test_empty_arrays_under_vmap_and_grad():
+    product = jax2tf.call_tf(lambda x: tf.matmul(x, rand(128, 256)))
+    assert jax.vmap(product)(np.zeros((2, 0, 128), np.float32)).shape == (2, 0, 256)
+    convolve = jax2tf.call_tf(lambda x, kernel: tf.nn.conv2d(x, kernel, 1, "SAME"))
+    loss = lambda kernel: convolve(np.zeros((0, 5, 5, 4), np.float32), kernel).sum()
+    np.testing.assert_array_equal(jax.grad(loss)(rand(3, 3, 4, 4)), np.zeros((3, 3, 4, 4)))
