@@ -157,8 +157,8 @@ def _depthwise(ctx: Context, x: jax.Array, kernel: jax.Array, axes: Sequence[Axi
     kernel = kernel.reshape(*kernel.shape[:2], channels, kernel.shape[-1] // channels)
 
     def unfused(x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
-        # Grappler aborts the process if it fuses explicit padding with a bias. A pin is only an
-        # attribute, which a tool that copies the graph could lose; it never removes this op.
+        # Grappler aborts the process if it fuses explicit padding with a bias. It never removes
+        # this op, whereas a pin is an attribute that a tool which copies the graph could lose.
         return tf.ensure_shape(convolve(x, kernel), [None] * 4)
 
     return _run(ctx, convolve if isinstance(padding, str) else unfused, x, kernel, axes, shape)

@@ -99,3 +99,10 @@ def test_strided_depthwise_convolution_pads_for_itself(padding, batch, multiplie
     x[:, 0, 0] = np.nan
     kernels = check(lambda p, x: nn.relu6(conv.apply(p, x)), trained(conv, x), x)
     assert "Pad" not in kernels
+
+
+@pytest.mark.parametrize("padding", ["SAME", "VALID", "CAUSAL", 2])
+@pytest.mark.parametrize("length", [9, 10])
+def test_strided_depthwise_convolution_of_a_sequence(padding, length):
+    conv, x = nn.Conv(8, (3,), 2, padding, feature_group_count=8), rand(2, length, 8)
+    assert any(name.startswith("Depthwise") for name in check(conv.apply, trained(conv, x), x))
