@@ -37,7 +37,8 @@ class Program:
 
     The arguments named in `frozen` never change, so what depends on them alone is computed here.
     `weights` lists the arrays that the program reads in their place. A program that is not
-    `portable` may use ops that only TensorFlow's own executor has.
+    `portable` may use ops that only TensorFlow's own executor has. With `halve`, it may store some
+    weights in halves, which two cores use side by side.
     """
 
     def __init__(
@@ -48,11 +49,12 @@ class Program:
         precision: str | None = None,
         lite: bool = False,
         portable: bool = True,
+        halve: bool = True,
     ) -> None:
         self.graph = graph = from_jaxpr(expanded(jaxpr))
         self._lite, self._portable = lite, portable
         given = {graph.inputs[index]: weight for index, weight in (frozen or {}).items()}
-        optimize(graph, Options(frozenset(given), precision, lite, portable=portable))
+        optimize(graph, Options(frozenset(given), precision, lite, portable=portable, halve=halve))
         stored = fold_weights(graph, given)
         graph.inputs = [*stored, *(value for value in graph.inputs if value not in given)]
         self.weights = list(stored.values())

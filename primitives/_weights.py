@@ -52,12 +52,15 @@ def _is_foldable(node: Node, weights: Mapping[Value, Weight], readers: Mapping[V
     return (
         any(value in weights for value in node.inputs)
         and all(value in weights or value.constant is not None for value in node.inputs)
-        and can_evaluate(node)
-        # Storing a broadcast or a dequantized weight would make the model larger.
-        and _bytes(node.outputs) <= _bytes(node.inputs)
+        and can_store(node)
         # A reshape is free at run time, so it isn't worth a second copy of a shared weight.
         and not (node.op == "reshape" and readers[node.inputs[0]] > 1 and node.inputs[0].ndim > 1)
     )
+
+
+def can_store(node: Node) -> bool:
+    # Storing a broadcast or a dequantized weight would make the model larger.
+    return can_evaluate(node) and _bytes(node.outputs) <= _bytes(node.inputs)
 
 
 def _bytes(values: Iterable[Value]) -> int:

@@ -100,7 +100,9 @@ def _rename_tables(path: Path) -> None:
 class _Body:
     """Emits one signature. `weights` are what its JAX program reads, folded or not."""
 
-    def __init__(self, function: Function, settings: Settings, unfrozen: set[Hashable]) -> None:
+    def __init__(
+        self, function: Function, settings: Settings, unfrozen: set[Hashable], halve: bool
+    ) -> None:
         self.function, self._settings = function, settings
         traced = function.traced
         weights = [Weight(p.name, p.value, p.key) for p in traced.parameters]
@@ -117,6 +119,7 @@ class _Body:
                     frozen=frozen,
                     precision=settings.precision,
                     portable=settings.backend == "tf",
+                    halve=halve,
                 )
             folded, self._program.weights = self._program.weights, []
             self._folded = len(folded)
@@ -179,17 +182,21 @@ class _Body:
 def _bodies(
     functions: Sequence[Function], settings: Settings, written: set[Hashable]
 ) -> list[_Body]:
-    bodies = [_Body(function, settings, written) for function in functions]
+    """The fastest forms of the signatures in which they still share one copy of their weights."""
     parameters = [p for function in functions for p in function.traced.parameters]
     shared = {key for key, n in collections.Counter(p.key for p in parameters).items() if n > 1}
-    if shared and _bytes(w for b in bodies for w in b.weights) > _MAX_GROWTH * _bytes(parameters):
+    # Halves are counted in elements, since two copies in bfloat16 take no more bytes than one.
+    for halve, measure in ((True, "size"), (False, "nbytes")):
+        bodies = [_Body(function, settings, written, halve) for function in functions]
+        stored = _total((weight for body in bodies for weight in body.weights), measure)
+        if not shared or stored <= _MAX_GROWTH * _total(parameters, measure):
+            return bodies
         del bodies
-        return [_Body(function, settings, written | shared) for function in functions]
-    return bodies
+    return [_Body(function, settings, written | shared, halve=False) for function in functions]
 
 
-def _bytes(weights: Iterable[Any]) -> int:
-    return sum({weight.key: weight.value.nbytes for weight in weights}.values())
+def _total(weights: Iterable[Any], measure: str) -> int:
+    return sum({weight.key: getattr(weight.value, measure) for weight in weights}.values())
 
 
 def _variables(

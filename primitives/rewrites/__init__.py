@@ -45,6 +45,7 @@ class Options:
     lite: bool = False
     fuse: bool = True
     portable: bool = True  # whether XLA or another runtime's converter may read the graph
+    halve: bool = True  # whether weights may be stored in halves, to be used side by side
 
 
 def optimize(graph: Graph, options: Options) -> None:
@@ -79,7 +80,7 @@ def optimize(graph: Graph, options: Options) -> None:
     # Move work into the weights, and spell what remains as Grappler's fusions expect.
     run(fold_affine.fold, broadcast_operands.merge_scales, mean.in_two_stages)
     run(fold_affine.bias_add, matmul.store_inputs_first, simplify.transpose_of_unit_axes)
-    if not options.portable:
+    if options.halve and not options.portable:
         run(*two_lanes.PATTERNS, recurrent_halves.pattern_for(graph))
     if options.precision == "bfloat16":
         run(*bfloat16.PATTERNS)

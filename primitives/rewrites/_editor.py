@@ -13,9 +13,11 @@ from jax.extend import core
 
 from jax2tf.primitives._context import trace
 from jax2tf.primitives._graph import Graph, Node, Value, constant, inline
+from jax2tf.primitives._weights import can_store
 
 # A pattern returns what replaces the node's results, or None to leave the node alone.
 Pattern = Callable[["Editor", Node], Value | Sequence[Value] | None]
+Reader = Callable[[Node | None], bool]
 
 # These may answer differently each time, though JAX gives them no effect.
 IMPURE = frozenset({"rng_uniform", "call_tf", "pure_callback"})
@@ -69,6 +71,7 @@ class Editor:
     def __init__(self, graph: Graph, patterns: Sequence[Pattern], frozen: Iterable[Value]) -> None:
         self._patterns = patterns
         self._fixed = set(frozen)
+        self._recomputed: set[Value] = set()  # fixed, but not stored: dequantized weights, say
         self.readers = graph.readers()  # as they were before the sweep
         self._uses = collections.Counter({v: len(nodes) for v, nodes in self.readers.items()})
         self._replaced: dict[Value, Value] = {}
@@ -98,17 +101,16 @@ class Editor:
         """An estimate, for deciding what pays; no pattern's soundness rests on it."""
         return self._uses[value] > 1
 
-    def is_own_weight(
-        self, value: Value, allowed: Callable[[Node | None], bool] = lambda reader: False
-    ) -> bool:
-        """Whether the value is fixed, and a changed copy can be stored in its place.
-
-        It may have several readers if all are `allowed`, as those that want the same copy are.
-        """
+    def is_own_weight(self, value: Value, agrees: Reader | None = None) -> bool:
+        """Whether the value is fixed, and nothing needs it but one reader, or those that agree."""
         view, readers = producer(value, "reshape", "transpose"), self.readers[value]
-        agreed = bool(readers) and all(map(allowed, readers))
+        agreed = bool(agrees and readers and all(map(agrees, readers)))
         unshared = self.is_fixed(value) and (agreed or not self.is_shared(value))
         return unshared and (view is None or self.is_own_weight(view.inputs[0]))
+
+    def can_rearrange(self, value: Value, agrees: Reader | None = None) -> bool:
+        """Whether a rearranged copy would be stored in the value's place, at no cost to a call."""
+        return self.is_own_weight(value, agrees) and value not in self._recomputed
 
     def is_settled(self, view: Value) -> bool:
         """Whether a pattern put this view here, so that moving it on would undo that work."""
@@ -164,6 +166,9 @@ class Editor:
         limits = tuple(start + size for start, size in zip(starts, sizes))
         params = {"start_indices": tuple(starts), "limit_indices": limits, "strides": None}
         return self._unary(lax.slice_p, x, sizes, params)
+
+    def concatenate(self, parts: Sequence[Value], axis: int) -> Value:
+        return self.apply(lambda *parts: lax.concatenate(parts, axis), *parts)
 
     def repeat(self, node: Node, inputs: Sequence[Value]) -> list[Value]:
         """All the results of the same operation on other operands of the same types."""
@@ -225,6 +230,8 @@ class Editor:
             self._fixed.update(
                 value for value in node.outputs if all(isinstance(d, int) for d in value.shape)
             )
+            if not (can_store(node) and self._recomputed.isdisjoint(node.inputs)):
+                self._recomputed.update(node.outputs)
         return node.outputs
 
     def _latest(self, value: Value) -> Value:
@@ -251,6 +258,12 @@ def broadcast_shape(values: Sequence[Value]) -> tuple[Any, ...]:
 def producer(value: Value, *ops: str) -> Node | None:
     """The node that made the value, if it is one of these."""
     return value.node if value.op in ops else None
+
+
+def plain_slice(value: Value) -> Node | None:
+    """The slice that made the value, if it has no strides."""
+    node = producer(value, "slice")
+    return node if node and all(stride == 1 for stride in node.params["strides"] or ()) else None
 
 
 def scalar_of(value: Value) -> Any:

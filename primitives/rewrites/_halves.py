@@ -8,7 +8,7 @@ from jax2tf.primitives._graph import Node, Value
 from jax2tf.primitives._kernel import is_static
 from jax2tf.primitives._registry import is_elementwise
 from jax2tf.primitives.rewrites._axes import axis_groups, free_axes
-from jax2tf.primitives.rewrites._editor import Editor, is_plain
+from jax2tf.primitives.rewrites._editor import Editor, is_plain, plain_slice
 
 _ALONG_ROWS = ("fused.softmax", "fused.layer_norm")
 _REDUCTIONS = ("reduce_sum", "reduce_max", "reduce_min")
@@ -103,8 +103,7 @@ def _box(piece: Value) -> tuple[Sequence[Any], Sequence[Any]] | None:
     assert piece.node
     params, sizes = piece.node.params, list(piece.shape)
     if piece.op == "slice":
-        strided = any(stride != 1 for stride in params["strides"] or ())
-        return None if strided else (params["start_indices"], sizes)
+        return (params["start_indices"], sizes) if plain_slice(piece) else None
     axis, index = params["axis"], piece.node.outputs.index(piece)
     if piece.op == "unstack":
         sizes.insert(axis, 1)

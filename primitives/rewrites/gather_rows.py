@@ -17,7 +17,7 @@ from jax2tf.primitives._cost import is_small
 from jax2tf.primitives._graph import Node, Value
 from jax2tf.primitives._indexing import take
 from jax2tf.primitives._kernel import is_static
-from jax2tf.primitives.rewrites._editor import Editor, producer
+from jax2tf.primitives.rewrites._editor import Editor, plain_slice, producer
 
 _SHORTEST_ROW, _SHORTEST_IF_SMALL = 32, 8
 
@@ -48,7 +48,8 @@ def transpose(edit: Editor, node: Node) -> Value | None:
         strides = [jnp.asarray(math.prod(x.shape[i + 1 : -1]), np.int32) for i in order[kept:]]
         steps = (lax.broadcasted_iota(np.int32, moved, i) * s for i, s in enumerate(strides))
         at = functools.reduce(lax.add, steps)
-        return at if source is x else at + lax.div(at, np.int32(taken)) * (period - taken) + first
+        skipped = period - taken
+        return at + lax.div(at, np.int32(taken)) * skipped + first if skipped else at
 
     rows = edit.reshape(source, (*x.shape[:kept], math.prod(moved) // taken * period, row))
     return edit.apply(lambda rows, at: take(rows, at, kept), rows, edit.apply(positions))
@@ -56,8 +57,7 @@ def transpose(edit: Editor, node: Node) -> Value | None:
 
 def _among_columns(x: Value, kept: int) -> _Rows | None:
     view = producer(x, "reshape")
-    piece = producer(view.inputs[0] if view else x, "slice")
-    if not piece or any(stride != 1 for stride in piece.params["strides"] or ()):
+    if not (piece := plain_slice(view.inputs[0] if view else x)):
         return None
     (source,), (*outer, width), row = piece.inputs, piece.output.shape, x.shape[-1]
     columns = piece.params["start_indices"][-1], width, source.shape[-1]

@@ -117,7 +117,7 @@ def store_inputs_first(edit: Editor, node: Node) -> Value | None:
     if not _reads_transposed(node, weights):
         return None
     # A decoder reads each weight twice: for its prompt, and in its loop.
-    if not edit.is_own_weight(weights, allowed=lambda reader: _reads_transposed(reader, weights)):
+    if not edit.can_rearrange(weights, agrees=lambda reader: _reads_transposed(reader, weights)):
         return None
     return _dot(edit, node, x, edit.transpose(weights, (1, 0)), (contracted[0], [0]), batch)
 

@@ -65,7 +65,7 @@ def _kind(edit: Editor, value: Value, examples: object) -> Hashable:
         or tuple(params["slice_sizes"]) != (1, table.shape[-1])
         or index.dtype != "int32"
         or math.prod(index.shape) != examples
-        or not edit.is_own_weight(table)
+        or not edit.can_rearrange(table)
         or not 0 < table.known_size <= _MAX_TABLE
     ):
         return value
@@ -119,7 +119,7 @@ def _side_by_side(edit: Editor, values: Sequence[Value], batch: tuple[int, ...])
             edit.reshape(v, (*batch, 1)) if v.ndim else edit.broadcast(v, (*batch, 1))
             for v in values
         ]
-        return edit.apply(lambda *columns: lax.concatenate(columns, len(batch)), *columns)
+        return edit.concatenate(columns, len(batch))
 
     return edit.broadcast(stack(*values), shape)
 

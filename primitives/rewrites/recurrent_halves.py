@@ -4,8 +4,6 @@ oneDNN wakes its threads for every product whose weights exceed a core's cache, 
 Two halves run side by side instead, and each stays in the cache of its core.
 """
 
-from jax import lax
-
 from jax2tf.primitives._graph import Graph, Node, Value
 from jax2tf.primitives.rewrites._editor import Editor, Pattern
 from jax2tf.primitives.rewrites._halves import Cut, take_half
@@ -28,11 +26,11 @@ def _halve(edit: Editor, node: Node) -> Value | None:
     if (h.ndim, weights.ndim, tuple(summed[1]), node.output.ndim) != (2, 2, (0,), 2):
         return None
     rows, columns = node.output.shape
-    if not edit.is_own_weight(weights) or weights.known_size not in _WEIGHT_COUNTS or columns % 2:
+    if not edit.can_rearrange(weights) or weights.known_size not in _WEIGHT_COUNTS or columns % 2:
         return None
     cut = Cut(1, columns // 2)
     halves = [
         edit.copy(node, [h, take_half(edit, weights, cut, half)], (rows, cut.run))
         for half in range(2)
     ]
-    return edit.apply(lambda *halves: lax.concatenate(halves, 1), *halves)
+    return edit.concatenate(halves, 1)

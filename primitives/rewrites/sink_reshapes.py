@@ -27,7 +27,7 @@ def through_elementwise(edit: Editor, node: Node) -> Value | None:
         source = view.inputs[0]
         if source.op not in _WORTH_REACHING and not is_elementwise(source.op):
             continue
-        if len(shape) == 2 < source.ndim and any(_is_matrix(edit, v, shape) for v in node.inputs):
+        if source.ndim > 2 and any(_is_matrix(edit, v, shape) for v in node.inputs):
             continue
         shapes = [
             source.shape if value is operand else regroup(value.shape, shape, source.shape)
@@ -42,8 +42,9 @@ def through_elementwise(edit: Editor, node: Node) -> Value | None:
 
 
 def _is_matrix(edit: Editor, value: Value, shape: tuple[Any, ...]) -> bool:
-    """Whether the value was computed in this shape, and a reshape would part it from its reader."""
-    return value.shape == shape and value.op != "reshape" and not edit.is_fixed(value)
+    """Whether the value was computed as this matrix, so that a reshape would stop a fusion."""
+    is_computed = value.op != "reshape" and not edit.is_fixed(value)
+    return is_computed and value.ndim == 2 and value.shape == shape
 
 
 def _source_rank(value: Value) -> int:

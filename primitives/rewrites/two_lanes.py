@@ -15,7 +15,6 @@ from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
-from jax import lax
 
 from jax2tf.primitives._context import Context
 from jax2tf.primitives._graph import Node, Value, constant
@@ -81,13 +80,14 @@ def _dense(edit: Editor, y: Value) -> _Dense | None:
     (x, weights), (summed, _) = product.inputs, product.params["dimension_numbers"]
     if (x.ndim, weights.ndim, *map(tuple, summed)) != (2, 2, (1,), (0,)):
         return None
-    if edit.is_fixed(x) or not edit.is_own_weight(weights):
+    if edit.is_fixed(x) or not edit.can_rearrange(weights):
         return None
     if not biased:
         awaits_bias = any(reader and reader.op == "fused.bias_add" for reader in edit.readers[y])
         return None if awaits_bias else _Dense(product, x, weights, None)
-    is_own = edit.is_fixed(biased.inputs[1]) and not edit.is_shared(product.output)
-    return _Dense(product, x, weights, biased.inputs[1]) if is_own else None
+    if edit.is_shared(product.output) or not edit.is_fixed(biased.inputs[1]):
+        return None
+    return _Dense(product, x, weights, biased.inputs[1])
 
 
 def _is_batched_product(value: Value) -> bool:
@@ -119,7 +119,8 @@ def _plan(edit: Editor, closing: _Dense, cut: Cut) -> _Plan | None:
 
     if not visit(closing.x, cut) or not whole.isdisjoint(cuts):
         return None
-    # An array that anything else needs would be computed twice.
+    # An array that anything else needs would be computed twice. One made in this sweep has no
+    # readers on record.
     inside = {value.node for value in cuts if value.node}
     readers = {r for node in inside for value in node.outputs for r in edit.readers[value]}
     is_private = all(edit.readers[value] for value in cuts) and readers - inside == {
@@ -131,10 +132,10 @@ def _plan(edit: Editor, closing: _Dense, cut: Cut) -> _Plan | None:
 def _compute(edit: Editor, plan: _Plan, half: int) -> dict[Value, Value]:
     """One half of each array in the plan."""
     halves: dict[Value, Value] = {}
-    by_input = collections.defaultdict(list)
+    alike = collections.defaultdict(list)
     for value, layer in plan.openings.items():
-        by_input[layer.x].append(value)
-    for values in by_input.values():
+        alike[layer.x, layer.product.params["precision"]].append(value)
+    for values in alike.values():
         layers = [(plan.openings[value], plan.cuts[value]) for value in values]
         halves.update(zip(values, _in_one_product(edit, layers, half)))
 
@@ -148,21 +149,18 @@ def _compute(edit: Editor, plan: _Plan, half: int) -> dict[Value, Value]:
 
 
 def _in_one_product(edit: Editor, layers: Sequence[tuple[_Dense, Cut]], half: int) -> list[Value]:
-    """One half of each of these layers, which share an input."""
+    """One half of each of these layers, which share an input and a precision."""
     weights, biases = [], []
     for layer, cut in layers:
         bias = layer.bias or constant(np.zeros(layer.weights.shape[1], np.float32))
         weights.append(take_half(edit, layer.weights, cut, half))
         biases.append(take_half(edit, bias, cut.on(0), half))
 
-    def side_by_side(parts: Sequence[Value]) -> Value:
-        return edit.apply(lambda *parts: lax.concatenate(parts, parts[0].ndim - 1), *parts)
-
     first, widths = layers[0][0], [part.shape[1] for part in weights]
     rows = first.x.shape[0]
-    y = edit.copy(first.product, [first.x, side_by_side(weights)], (rows, sum(widths)))
+    y = edit.copy(first.product, [first.x, edit.concatenate(weights, 1)], (rows, sum(widths)))
     if any(layer.bias for layer, _ in layers):
-        y = edit.fused("fused.bias_add", [y, side_by_side(biases)])
+        y = edit.fused("fused.bias_add", [y, edit.concatenate(biases, 0)])
     starts = itertools.accumulate(widths, initial=0)
     return [edit.slice(y, (0, start), (rows, width)) for start, width in zip(starts, widths)]
 

@@ -181,3 +181,40 @@ def test_any_length(name, tmp_path):
 def test_rows_are_gathered_from_among_columns(start, order):
     moved = lambda _, x: heads(x[..., start : start + 96]).transpose(order)
     assert check(moved, (), X)["GatherV2"] == 1
+
+
+def test_a_projection_keeps_its_precision():
+    def attention(p, x):
+        exact = heads(jnp.matmul(x, p["k"], precision="highest"))
+        return attend(heads(x @ p["q"]), exact, heads(x @ p["v"]))
+
+    weights = run_optimized(layer(attention), PARAMS, X, precision="bfloat16").program.weights
+    assert sum(w.value.size for w in weights if w.value.dtype == np.float32) == WIDTH**2
+
+
+def test_dequantized_weights_are_not_rearranged_on_every_call():
+    quantized = {name: (PARAMS[name] * 400).astype(np.int8) for name in ("q", "k", "v", "out")}
+
+    def fn(p, x):
+        p = {name: weights.astype(np.float32).T / 400 for name, weights in p.items()}
+        return layer(SEPARABLE["plain"])(p, x)
+
+    assert not {"Slice", "StridedSlice", "ConcatV2"} & check(fn, quantized, X).keys()
+
+
+@pytest.mark.parametrize(("precision", "itemsize"), [(None, 4), ("bfloat16", 2)])
+def test_signatures_that_disagree_on_lanes_still_share_folded_weights(
+    precision, itemsize, tmp_path
+):
+    def inspect(p, x):
+        attended = attend(*project(p, x))
+        return finish(p, x, attended), attended
+
+    spec = [tf.TensorSpec([None, *X.shape[1:]])]
+    signatures = {
+        "predict": jax2tf.Signature(layer(SEPARABLE["plain"]), spec),
+        "inspect": jax2tf.Signature(inspect, spec),
+    }
+    jax2tf.save(tmp_path, signatures, params=PARAMS, precision=precision)
+    variables = tf.saved_model.load(str(tmp_path)).variables
+    assert [v.numpy().nbytes for v in variables] == [WIDTH**2 * itemsize] * 4
