@@ -36,13 +36,13 @@ def one_dimensional(edit: Editor, node: Node) -> Value | None:
     if node.op != "conv_general_dilated" or node.output.ndim != 3:
         return None
     (x, kernel), (batch, *rest) = node.inputs, node.output.shape
+    (stride,) = node.params["window_strides"]
     ones = {k: (1, *node.params[k]) for k in ("lhs_dilation", "rhs_dilation")}
     result = edit.copy(
         node,
         [edit.reshape(x, (x.shape[0], 1, *x.shape[1:])), edit.reshape(kernel, (1, *kernel.shape))],
         (batch, 1, *rest),
-        window_strides=(*node.params["window_strides"],)
-        * 2,  # the depthwise kernel wants equal ones
+        window_strides=(stride, stride),  # the depthwise kernel wants equal ones
         padding=((0, 0), *node.params["padding"]),
         dimension_numbers=_channels_last(4),
         **ones,

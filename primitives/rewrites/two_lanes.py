@@ -23,6 +23,7 @@ from jax2tf.primitives.rewrites._editor import Editor, producer
 from jax2tf.primitives.rewrites._halves import Cut, compute_half, operand_cuts, take_half
 
 _FEWEST_WEIGHTS = 2**16  # in the closing layer; below this, twice the ops cost more than the gaps
+_LONGEST_CHAIN = 100  # ops between the layers; an unrolled loop would overflow the stack
 
 
 class _Dense(NamedTuple):
@@ -100,7 +101,7 @@ def _plan(edit: Editor, closing: _Dense, cut: Cut) -> _Plan | None:
     openings: dict[Value, _Dense] = {}
     whole: set[Value] = set()
 
-    def visit(value: Value, cut: Cut | None) -> bool:
+    def visit(value: Value, cut: Cut | None, depth: int = 0) -> bool:
         if cut is None:
             whole.add(value)
             return True
@@ -111,9 +112,10 @@ def _plan(edit: Editor, closing: _Dense, cut: Cut) -> _Plan | None:
         elif cut.axis == 1 and (layer := _dense(edit, value)):
             openings[value] = layer
             possible = visit(layer.x, None)
+        elif depth < _LONGEST_CHAIN and value.node and (wanted := operand_cuts(value, cut)):
+            possible = all(visit(v, c, depth + 1) for v, c in zip(value.node.inputs, wanted))
         else:
-            wanted = operand_cuts(value, cut)
-            possible = bool(wanted and value.node and all(map(visit, value.node.inputs, wanted)))
+            possible = False
         cuts[value] = cut
         return possible
 
@@ -123,10 +125,8 @@ def _plan(edit: Editor, closing: _Dense, cut: Cut) -> _Plan | None:
     # readers on record.
     inside = {value.node for value in cuts if value.node}
     readers = {r for node in inside for value in node.outputs for r in edit.readers[value]}
-    is_private = all(edit.readers[value] for value in cuts) and readers - inside == {
-        closing.product
-    }
-    return _Plan(cuts, openings) if is_private else None
+    on_record = all(edit.readers[value] for value in cuts)
+    return _Plan(cuts, openings) if on_record and readers - inside == {closing.product} else None
 
 
 def _compute(edit: Editor, plan: _Plan, half: int) -> dict[Value, Value]:

@@ -218,3 +218,12 @@ def test_signatures_that_disagree_on_lanes_still_share_folded_weights(
     jax2tf.save(tmp_path, signatures, params=PARAMS, precision=precision)
     variables = tf.saved_model.load(str(tmp_path)).variables
     assert [v.numpy().nbytes for v in variables] == [WIDTH**2 * itemsize] * 4
+
+
+def test_a_long_unrolled_loop_before_a_dense_layer():
+    def fn(w, x):
+        for _ in range(1100):
+            x = jnp.sin(x)
+        return x @ w
+
+    check(fn, PARAMS["out"], X[0], tolerance=1e-4)
