@@ -9,9 +9,10 @@ from jax2tf.primitives._kernel import is_static
 from jax2tf.primitives._registry import is_elementwise
 from jax2tf.primitives.rewrites._axes import axis_groups, free_axes
 from jax2tf.primitives.rewrites._editor import Editor, is_plain, plain_slice
+from jax2tf.primitives.rewrites.lazy_broadcast import unstretched
+from jax2tf.primitives.rewrites.sink_transposes import REDUCTIONS
 
 _ALONG_ROWS = ("fused.softmax", "fused.layer_norm")
-_REDUCTIONS = ("reduce_sum", "reduce_max", "reduce_min")
 _PIECES = ("slice", "split", "unstack")
 
 
@@ -52,11 +53,11 @@ def operand_cuts(y: Value, cut: Cut) -> list[Cut | None] | None:
         return [source] if source.fits(box[0]) and source.fits(x.shape) else None
     if len(node.outputs) > 1:
         return None
-    if is_elementwise(node.op) or _only_stretches(node):
+    if is_elementwise(node.op) or unstretched(y) is not y:
         return [cut if v.ndim and v.shape[axis] != 1 else None for v in node.inputs]
     if node.op in _ALONG_ROWS and axis != y.ndim - 1:
         return [cut, *(None for _ in node.inputs[1:])]
-    if node.op in _REDUCTIONS:
+    if node.op in REDUCTIONS:
         return [cut.on(free_axes(x.ndim, params["axes"])[axis])]
     match node.op:
         case "fused.mean":
@@ -87,15 +88,6 @@ def compute_half(edit: Editor, y: Value, cut: Cut, operands: Sequence[Value]) ->
         assert box and cuts and cuts[0]
         return edit.reshape(edit.slice(operands[0], *map(cuts[0].halve, box)), shape)
     return edit.copy(y.node, operands, shape)
-
-
-def _only_stretches(node: Node) -> bool:
-    in_order = tuple(range(node.inputs[0].ndim))
-    return (
-        node.op == "broadcast_in_dim"
-        and node.inputs[0].ndim in (0, node.output.ndim)
-        and tuple(node.params["broadcast_dimensions"]) == in_order
-    )
 
 
 def _box(piece: Value) -> tuple[Sequence[Any], Sequence[Any]] | None:

@@ -10,7 +10,7 @@ from jax2tf.primitives.rewrites._axes import regroup
 from jax2tf.primitives.rewrites._editor import Editor, broadcast_shape, producer
 
 
-def _unstretched(value: Value) -> Value:
+def unstretched(value: Value) -> Value:
     node = producer(value, "broadcast_in_dim")
     if node and node.inputs[0].ndim in (0, value.ndim):
         axes = node.params["broadcast_dimensions"]
@@ -21,7 +21,7 @@ def _unstretched(value: Value) -> Value:
 def through_elementwise(edit: Editor, node: Node) -> Value | None:
     if not is_elementwise(node.op) or len(node.outputs) != 1:
         return None
-    operands = [_unstretched(value) for value in node.inputs]
+    operands = [unstretched(value) for value in node.inputs]
     if operands == node.inputs:
         return None
     return edit.broadcast(edit.copy(node, operands, broadcast_shape(operands)), node.output.shape)
@@ -31,7 +31,7 @@ def through_view(edit: Editor, node: Node) -> Value | None:
     if node.op not in ("reshape", "transpose"):
         return None
     (x,), shape = node.inputs, node.output.shape
-    if (source := _unstretched(x)) is x:
+    if (source := unstretched(x)) is x:
         return None
     if node.op == "transpose":
         moved = edit.transpose(source, node.params["permutation"]) if source.ndim else source

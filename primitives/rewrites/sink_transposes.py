@@ -20,7 +20,7 @@ _PER_AXIS = {
 # Parameters that name axes.
 _NAMING_AXES = {"concatenate": "dimension", "rev": "dimensions", "fused.mean": "axes"}
 UPDATES = ("dynamic_update_slice", "scatter")
-_REDUCTIONS = ("reduce_sum", "reduce_max", "reduce_min")
+REDUCTIONS = ("reduce_sum", "reduce_max", "reduce_min")
 
 
 def _order_of(edit: Editor, value: Value) -> Sequence[int] | None:
@@ -56,7 +56,7 @@ def through_same_rank(edit: Editor, node: Node) -> Value | None:
 
 
 def through_reduction(edit: Editor, node: Node) -> Value | None:
-    if node.op not in _REDUCTIONS or not (order := _order_of(edit, node.inputs[0])):
+    if node.op not in REDUCTIONS or not (order := _order_of(edit, node.inputs[0])):
         return None
     x = edit.transpose(node.inputs[0], inverse(order))
     axes = tuple(sorted(order[i] for i in node.params["axes"]))
