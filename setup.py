@@ -37,7 +37,7 @@ setup(
     version="0.1.0",
     description="Convert JAX to TensorFlow, call TensorFlow from JAX, and serve the result.",
     license="Apache-2.0",
-    python_requires=">=3.11",
+    python_requires=">=3.14,<3.15",  # TensorFlow has no build for 3.15
     package_dir=FOLDERS,
     packages=sorted(
         {
@@ -48,9 +48,9 @@ setup(
     package_data={"jax2tf": ["py.typed"]},
     install_requires=[
         "tensorflow>=2.22",
-        "jax>=0.10.2,<0.13",
-        "jaxlib>=0.10.2,<0.13",
-        "numpy<2.6",
+        "jax>=0.12.1,<0.13",
+        "jaxlib>=0.12.1,<0.13",
+        "numpy<2.6",  # TensorFlow 2.22 cannot import 2.6
         "ml_dtypes",
         "absl-py",
         "tqdm",

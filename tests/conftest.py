@@ -1,4 +1,5 @@
 import gc
+import importlib
 import os
 
 import jax
@@ -13,6 +14,15 @@ jax.config.update("jax_num_cpu_devices", 4)
 
 def pytest_collection_finish():
     gc.freeze()  # or each full collection spends 0.3 s on the objects of JAX and TensorFlow
+
+
+@pytest.fixture
+def nnx():
+    """Flax NNX, which does not import on every JAX. CI has a lane in which it must."""
+    if os.environ.get("JAX2TF_REQUIRE_NNX"):
+        return importlib.import_module("flax.nnx")
+    reason = f"Flax NNX does not import on JAX {jax.__version__}; see docs/limits.md"
+    return pytest.importorskip("flax.nnx", reason=reason, exc_type=ImportError)
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -22,11 +22,6 @@ from tests.support.saving import ROWS, X, assert_same, floats, names, reloaded, 
 KEY = jax.random.key(0)
 
 
-@pytest.fixture
-def nnx():
-    return pytest.importorskip("flax.nnx", exc_type=(ImportError, AttributeError, TypeError))
-
-
 def nnx_model(nnx):
     class Net(nnx.Module):
         def __init__(self, rngs):
