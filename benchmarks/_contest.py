@@ -13,7 +13,7 @@ from benchmarks._loaded import Loaded
 from benchmarks._model import Model
 from benchmarks.harness import Call, Row, compare, surviving
 
-Peers = Mapping[str, Sequence[Callable[[Model, Path], Path]]]
+type Peers = Mapping[str, Sequence[Callable[[Model, Path], Path]]]
 
 UPSTREAM: Peers = {
     "upstream": [_exporters.with_upstream, partial(_exporters.with_upstream, variables=False)]

@@ -18,7 +18,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-Call = Callable[[], Any]
+type Call = Callable[[], Any]
 
 ROUNDS = 21
 # A slow call is steady, and leaves early.

@@ -11,8 +11,8 @@ from jax2tf._call_tf._derivatives import NoDerivativeError, conjugate
 from jax2tf._call_tf._transfer import eager_scope, to_array, to_tensor
 from jax2tf._dtypes import is_differentiable
 
-Tensors = list[tf.Tensor]
-FlatFunction = Callable[..., tuple[Tensors, Any]]
+type Tensors = list[tf.Tensor]
+type FlatFunction = Callable[..., tuple[Tensors, Any]]
 
 
 def call_eagerly(fn: FlatFunction, arrays: Sequence[Any]) -> tuple[list[jax.Array], Any]:

@@ -14,8 +14,8 @@ from jax2tf._compat.tf_runtime import eager_executor
 from jax2tf._dtypes import tensor_spec, to_jax
 from jax2tf._sizes import Sizes
 
-Tensors = list[tf.Tensor]
-Shape = tuple[Any, ...]
+type Tensors = list[tf.Tensor]
+type Shape = tuple[Any, ...]
 
 _IGNORED_BY_XLA = frozenset({"CheckNumerics", "CheckNumericsV2"})
 
@@ -36,7 +36,7 @@ class Function:
         out_shapes: Sequence[Shape] | None = None,
         *,
         repeatable: bool = False,
-        extends: "Function | None" = None,
+        extends: Function | None = None,
         resources: Sequence[Any] = (),
     ) -> None:
         self.name = name
@@ -58,8 +58,8 @@ class Function:
         out_shapes: Sequence[Shape] | None = None,
         *,
         repeatable: bool = False,
-        extends: "Function | None" = None,
-    ) -> "Function":
+        extends: Function | None = None,
+    ) -> Function:
         return Function(
             self.name,
             build,
@@ -70,7 +70,7 @@ class Function:
             resources=self.resources,
         )
 
-    def with_sizes(self, sizes: dict[str, int]) -> "Function":
+    def with_sizes(self, sizes: dict[str, int]) -> Function:
         """The function for given values of its symbolic sizes."""
         size = Sizes(sizes).size
         avals = [jax.ShapeDtypeStruct(tuple(map(size, a.shape)), a.dtype) for a in self.in_avals]

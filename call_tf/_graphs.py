@@ -129,7 +129,7 @@ class Summary:
     changes_resources: bool
 
     @classmethod
-    def of(cls, concrete: Any) -> "Summary":
+    def of(cls, concrete: Any) -> Summary:
         ops = [(op, kind(op)) for op in walk(concrete.graph)]
         by_handle = {id(v.handle): v for v in concrete.variables if v.dtype != tf.string}
         first = len(concrete.graph.inputs) - len(concrete.captured_inputs)

@@ -20,7 +20,7 @@ def compile_function(fn: Callable[..., Any], specs: Sequence[tf.TensorSpec]) -> 
             # Unoptimized HLO serves every platform, and each machine has a host.
             generate = compiled.experimental_get_compiler_ir(*specs)
             proto = generate(stage="hlo_serialized", platform_name="CPU")
-        except (ValueError, tf.errors.OpError):
+        except ValueError, tf.errors.OpError:
             return None
     hlo = hlo_to_stablehlo(proto)
     return None if any(size < 0 for shape in result_shapes(hlo) for size in shape) else hlo

@@ -16,8 +16,8 @@ from jax2tf._call_tf._graphs import has_users
 from jax2tf._compat import graphs
 from jax2tf._dtypes import is_differentiable
 
-Tensors = list[tf.Tensor]
-Eager = Callable[..., Tensors]
+type Tensors = list[tf.Tensor]
+type Eager = Callable[..., Tensors]
 
 # JAX never says that a backward pass won't come, so the oldest entries make room for new ones.
 _MAX_BYTES = 64 << 20

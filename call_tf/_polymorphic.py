@@ -19,7 +19,7 @@ from jax2tf._call_tf._samples import Samples
 from jax2tf._compat import primitives as emit
 from jax2tf._errors import ConversionError
 
-Ops = Sequence[Any]  # one operation, as it is in each of the modules
+type Ops = Sequence[Any]  # one operation, as it is in each of the modules
 
 
 def lower_polymorphic(ctx: Any, function: Function, args: Sequence[ir.Value]) -> list[ir.Value]:

@@ -31,9 +31,9 @@ from jax2tf._call_tf._variable_ops import VARIABLE_READS, VARIABLE_WRITES
 from jax2tf._compat import graphs
 from jax2tf._errors import ConversionError
 
-Tensors = list[tf.Tensor]
+type Tensors = list[tf.Tensor]
 # Stands in for an op that is neither pure, random nor on a variable: (op, inputs, seed) -> outputs.
-Intercept = Callable[[tf.Operation, Tensors, tf.Tensor], Tensors]
+type Intercept = Callable[[tf.Operation, Tensors, tf.Tensor], Tensors]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -157,7 +157,7 @@ class _Scope:
         positions = sorted({i for body, _ in bodies(op) for i in assigned_inputs(body)})
         return [operands[i] for i in positions if isinstance(operands[i], _Slot)]
 
-    def _fork(self, updates: Iterable[tuple[_Slot, tf.Tensor]] = ()) -> "_Scope":
+    def _fork(self, updates: Iterable[tuple[_Slot, tf.Tensor]] = ()) -> _Scope:
         return dataclasses.replace(self, values={**self.values, **dict(updates)})
 
     def _branch(self, op: tf.Operation, selector: tf.Tensor, *operands: Any) -> Tensors:

@@ -8,7 +8,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -19,7 +19,6 @@ from jax2tf._call_tf._function import Function, Shape
 from jax2tf._compat.jaxprs import dimension_variables
 from jax2tf._errors import ShapeError
 
-T = TypeVar("T")
 _LARGE = 65_537
 _SPARE_SAMPLES = 2
 
@@ -30,9 +29,9 @@ class Samples:
     points: list[list[int]]
 
     @classmethod
-    def take(
+    def take[T](
         cls, function: Function, measure: Callable[[Function], T | None], smallest: int
-    ) -> tuple["Samples", list[T]]:
+    ) -> tuple[Samples, list[T]]:
         """Measures the function at each point where it is defined; nothing if those are too few."""
         dims = [d for a in function.in_avals for d in a.shape if jax.export.is_symbolic_dim(d)]
         names = sorted({name for dim in dims for name in dimension_variables(dim)})
@@ -49,7 +48,7 @@ class Samples:
                 result = measure(function.with_sizes(dict(zip(names, point))))
             except ShapeError:
                 raise
-            except (ValueError, tf.errors.OpError):  # such as a window larger than the input
+            except ValueError, tf.errors.OpError:  # such as a window larger than the input
                 continue
             if result is not None:
                 points.append(point)

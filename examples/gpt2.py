@@ -21,7 +21,7 @@ NEW_TOKENS = 20
 CANDIDATES = 40
 EPSILON = 1e-5
 
-Cache = tuple[Array, Array]  # One layer's keys and values: (batch, position, width).
+type Cache = tuple[Array, Array]  # One layer's keys and values: (batch, position, width).
 
 
 def linear(params: hub.Params, x: Array) -> Array:

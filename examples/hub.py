@@ -9,7 +9,7 @@ from huggingface_hub import hf_hub_download
 from safetensors.numpy import load_file
 from tokenizers import CompiledTokenizer, Tokenizer
 
-Params = dict[str, Any]
+type Params = dict[str, Any]
 
 
 def weights(model: str) -> Params:

@@ -16,7 +16,7 @@ SIZE = 224
 MEAN = (0.485, 0.456, 0.406)
 STD = (0.229, 0.224, 0.225)
 
-Network = Callable[[hub.Params, jax.Array], jax.Array]
+type Network = Callable[[hub.Params, jax.Array], jax.Array]
 
 
 def labels() -> list[str]:

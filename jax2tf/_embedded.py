@@ -10,7 +10,6 @@ import jax
 import tensorflow as tf
 from jax.extend import core
 
-from jax2tf._compat.jaxprs import open_jaxpr
 from jax2tf._compat.primitives import discharge_refs
 from jax2tf._variables import SEED, draw_seed, from_operand, operand_type, to_operand
 
@@ -41,7 +40,7 @@ def _function(eqn: core.JaxprEqn) -> Any:
 
 
 def _calls(jaxpr: Any) -> Iterator[core.JaxprEqn]:
-    for eqn in open_jaxpr(jaxpr)[0].eqns:
+    for eqn in jaxpr.eqns:
         if eqn.primitive.name in ("call_tf", "call_tf_tangent"):
             yield eqn
         for inner in core.jaxprs_in_params(eqn.params):
@@ -57,7 +56,7 @@ class TfState:
     random: bool
 
     @classmethod
-    def of(cls, jaxpr: Any) -> "TfState | None":
+    def of(cls, jaxpr: Any) -> TfState | None:
         functions = list(embedded_functions(jaxpr))
         variables = {id(v): v for function in functions for v in function.variables}
         written = {id(v): v for function in functions for v in function.written}

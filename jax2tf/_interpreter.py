@@ -28,8 +28,8 @@ from jax2tf.primitives.rewrites import Halving, Options, optimize
 
 __all__ = ["Fallback", "Halving", "Program", "Weight"]
 
-Tensors = list[tf.Tensor]
-Fallback = Callable[[core.ClosedJaxpr, Sequence[tf.Tensor], Sizes], Tensors]
+type Tensors = list[tf.Tensor]
+type Fallback = Callable[[core.Jaxpr, Sequence[tf.Tensor], Sizes], Tensors]
 
 
 class Program:
@@ -43,7 +43,7 @@ class Program:
 
     def __init__(
         self,
-        jaxpr: core.ClosedJaxpr,
+        jaxpr: core.Jaxpr,
         *,
         frozen: Mapping[int, Weight] | None = None,
         precision: str | None = None,

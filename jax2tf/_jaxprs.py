@@ -6,18 +6,15 @@ from typing import Any
 import jax
 from jax.extend import core
 
-from jax2tf._compat.definitions import composite_body
-from jax2tf._compat.jaxprs import open_jaxpr, source_line
+from jax2tf._compat.jaxprs import source_line
 from jax2tf._errors import ConversionError
 
 # Primitives that only call a jaxpr, and the parameter that holds it. Derivatives are taken by JAX
 # before conversion, so custom rules and rematerialization have no part left to play.
 CALLS = {
     "jit": "jaxpr",
-    "call": "call_jaxpr",
-    "closed_call": "call_jaxpr",
     "eval_jaxpr": "call_jaxpr",
-    "composite": composite_body(),
+    "composite": "call_jaxpr",
     "custom_jvp_call": "call_jaxpr",
     "custom_vjp_call": "call_jaxpr",
     "custom_vmap_call": "call",
@@ -30,7 +27,7 @@ CALLBACKS = ("debug_print", "debug_callback", "pure_callback", "io_callback")
 
 def equations(jaxpr: Any) -> Iterator[core.JaxprEqn]:
     """Every equation, with those of nested jaxprs. A jaxpr that is used twice is read once."""
-    pending, seen = [open_jaxpr(jaxpr)[0]], set()
+    pending, seen = [jaxpr], set()
     while pending:
         for eqn in pending.pop().eqns:
             yield eqn

@@ -8,10 +8,10 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
-from jax2tf._compat.jaxprs import call_with_metadata, like_equation, open_jaxpr, scan_counts
+from jax2tf._compat.jaxprs import call_with_metadata, like_equation, scan_counts
 from jax2tf._jaxprs import CALLS, equations
 
-Replacements = Mapping[str, Callable[..., Any]]
+type Replacements = Mapping[str, Callable[..., Any]]
 
 
 def rerun(
@@ -33,8 +33,7 @@ def rerun(
             for inner in equations(nested)
         )
 
-    body, consts = open_jaxpr(jaxpr)
-    values = dict(zip([*body.constvars, *body.invars], [*consts, *args], strict=True))
+    values = dict(zip(jaxpr.all_invars, [*jaxpr.consts, *args], strict=True))
 
     def read(var: Any) -> Any:
         is_literal: bool = isinstance(var, core.Literal)
@@ -58,11 +57,11 @@ def rerun(
             params = params | dict.fromkeys(params.keys() & {"sharding", "out_sharding"})
         return eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(params))
 
-    for eqn in body.eqns:
+    for eqn in jaxpr.eqns:
         with like_equation(eqn):
             results = evaluate(eqn, list(map(read, eqn.invars)))
         values.update(zip(eqn.outvars, jax.tree.leaves(results), strict=True))
-    return [read(var) for var in body.outvars]
+    return [read(var) for var in jaxpr.outvars]
 
 
 def _scan(call: Callable[..., Any], operands: list[Any], params: Mapping[str, Any]) -> Any:

@@ -14,7 +14,7 @@ from jax2tf._dtypes import assertion, physical_shape
 from jax2tf._errors import ShapeError
 from jax2tf._sizes import Sizes, axis_size
 
-Shape = tuple[Any, ...]
+type Shape = tuple[Any, ...]
 
 _MAX_SPEC_LENGTH = 1000
 _HUGE_POWER = re.compile(r"\^\s*\d{3}")

@@ -3,7 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, Self, TypeAlias
+from typing import Any, Self
 
 import jax
 import tensorflow as tf
@@ -11,7 +11,7 @@ import tensorflow as tf
 from jax2tf._compat.jaxprs import Factor, dimension_terms, dimension_variables
 from jax2tf._errors import ShapeError
 
-Size: TypeAlias = int | tf.Tensor
+type Size = int | tf.Tensor
 
 # Each operation on Python integers, and on tensors.
 _OPERATIONS: dict[str, tuple[Callable[..., Size], Callable[..., Size]]] = {

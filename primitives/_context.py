@@ -72,7 +72,7 @@ class Context:
         return outputs if isinstance(result, list | tuple) else outputs[0]
 
 
-def trace(fn: Callable[..., Any], avals: Sequence[Any]) -> tuple[core.ClosedJaxpr, Any]:
+def trace(fn: Callable[..., Any], avals: Sequence[Any]) -> tuple[core.Jaxpr, Any]:
     """The jaxpr of `fn` on unsharded arrays of these types, and the structure of its result."""
     specs = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals]
     # The user's default is already in the equations that it was meant for.

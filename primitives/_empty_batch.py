@@ -16,7 +16,7 @@ from jax2tf._sizes import Sizes
 from jax2tf.primitives._graph import Graph
 from jax2tf.primitives._tensors import extend_to
 
-Tensors = list[tf.Tensor]
+type Tensors = list[tf.Tensor]
 
 # These could notice the made-up row: by failing, by never ending, or by showing it to the user.
 _OBSERVERS = ("while", "call_tf", "pure_callback")

@@ -13,8 +13,8 @@ from jax2tf._dtypes import is_key, physical_shape, to_tf
 from jax2tf.primitives._context import Context
 from jax2tf.primitives._tensors import broadcast, reshaped
 
-Tensors = list[tf.Tensor]
-Emit = Callable[[Context, Sequence[tf.Tensor]], Tensors]
+type Tensors = list[tf.Tensor]
+type Emit = Callable[[Context, Sequence[tf.Tensor]], Tensors]
 
 BOOL = (tf.bool,)
 HALF = (tf.float16, tf.bfloat16)

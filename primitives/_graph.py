@@ -14,7 +14,7 @@ import jax
 import numpy as np
 from jax.extend import core
 
-from jax2tf._compat.jaxprs import open_jaxpr, scan_counts
+from jax2tf._compat.jaxprs import scan_counts
 from jax2tf._dtypes import is_key
 from jax2tf._jaxprs import CALLS
 
@@ -27,7 +27,7 @@ class Site(NamedTuple):
     equations: tuple[core.JaxprEqn, ...] = ()
     scope: str = ""
 
-    def enter(self, eqn: core.JaxprEqn) -> "Site":
+    def enter(self, eqn: core.JaxprEqn) -> Site:
         scope = "/".join(filter(None, (self.scope, str(eqn.source_info.name_stack))))
         return Site((eqn, *self.equations), scope)
 
@@ -38,7 +38,7 @@ _TOP = Site()
 @dataclasses.dataclass(eq=False, slots=True)
 class Value:
     aval: Any
-    node: "Node | None" = None
+    node: Node | None = None
     constant: np.ndarray | None = None
 
     @property
@@ -73,7 +73,7 @@ class Node:
     params: dict[str, Any]
     site: Site
     has_effects: bool = False
-    bodies: list["Graph"] = dataclasses.field(default_factory=list)
+    bodies: list[Graph] = dataclasses.field(default_factory=list)
     outputs: list[Value] = dataclasses.field(default_factory=list)
 
     @property
@@ -128,15 +128,14 @@ def constant(array: Any, aval: Any = None) -> Value:
 
 def from_jaxpr(jaxpr: Any, captured: Sequence[Value] = (), site: Site = _TOP) -> Graph:
     """The graph of a jaxpr whose leading arguments are the outer values `captured`."""
-    inputs = [Value(var.aval) for var in open_jaxpr(jaxpr)[0].invars[len(captured) :]]
+    inputs = [Value(var.aval) for var in jaxpr.invars[len(captured) :]]
     nodes: list[Node] = []
     return Graph(inputs, nodes, inline(jaxpr, [*captured, *inputs], nodes, site))
 
 
-def inline(closed: Any, args: Sequence[Value], nodes: list[Node], site: Site = _TOP) -> list[Value]:
+def inline(jaxpr: Any, args: Sequence[Value], nodes: list[Node], site: Site = _TOP) -> list[Value]:
     """Appends the jaxpr's equations to `nodes`, and returns its results."""
-    jaxpr, consts = open_jaxpr(closed)
-    values = {var: constant(c, var.aval) for var, c in zip(jaxpr.constvars, consts, strict=True)}
+    values = {var: constant(c, var.aval) for var, c in zip(jaxpr.constvars, jaxpr.consts)}
     values.update(zip(jaxpr.invars, args, strict=True))
 
     def read(atom: Any) -> Value:

@@ -16,7 +16,7 @@ from jax.extend import core
 
 from jax2tf._dtypes import is_key
 from jax2tf.primitives._context import Context
-from jax2tf.primitives._registry import RuleFunction, rule
+from jax2tf.primitives._registry import rule
 
 _kernel_p = core.Primitive("tf_kernel")
 _kernel_p.multiple_results = True
@@ -44,7 +44,7 @@ def tf_kernel(
     return tf_kernels(function, *args, like=[result])[0]
 
 
-def jax_rule(
+def jax_rule[RuleFunction: Callable[..., Any]](
     *names: str, widen: Collection[tf.DType] | None = ()
 ) -> Callable[[RuleFunction], RuleFunction]:
     """Like `rule`, for a function of JAX arrays. It isn't called when every result is empty."""

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -14,8 +14,6 @@ from jax2tf._dtypes import is_key
 from jax2tf.primitives._context import Context, Declined
 from jax2tf.primitives._emulation import run_flat, run_on_key_words, run_widened
 from jax2tf.primitives._tensors import MAX_BROADCAST_RANK
-
-RuleFunction = TypeVar("RuleFunction", bound=Callable[..., Any])
 
 # Parameters that change no value on one device, or only its rounding.
 _HINTS = frozenset({"sharding", "out_sharding", "precision", "accuracy", "reduction_order"})
@@ -38,7 +36,7 @@ class Rule:
 RULES: dict[str, Rule] = {}
 
 
-def rule(
+def rule[RuleFunction: Callable[..., Any]](
     *primitives: str | Primitive,
     elementwise: bool = False,
     widen: Collection[tf.DType] | None = None,

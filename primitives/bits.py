@@ -16,7 +16,7 @@ from jax2tf.primitives._emulation import is_storage_only
 from jax2tf.primitives._registry import pointwise, rule
 from jax2tf.primitives._tensors import as_signed, as_unsigned, like, made_by, reinterpret, shield
 
-Binary = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
+type Binary = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
 
 
 def _in_int32(op: Binary, x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:

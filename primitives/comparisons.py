@@ -12,7 +12,7 @@ from jax2tf.primitives._emulation import BOOL
 from jax2tf.primitives._registry import pointwise, rule
 from jax2tf.primitives._tensors import as_signed, broadcast, like
 
-Binary = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
+type Binary = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
 
 
 @pointwise("eq")

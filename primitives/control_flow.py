@@ -11,7 +11,7 @@ from jax2tf._dtypes import physical_shape, tensor_spec
 from jax2tf.primitives._context import Context
 from jax2tf.primitives._registry import rule
 
-Tensors = list[tf.Tensor]
+type Tensors = list[tf.Tensor]
 
 
 @rule("cond")

@@ -11,8 +11,7 @@ from jax2tf.primitives._registry import rule
 
 @rule("copy", "name", "stage", "stop_gradient", "xla_metadata_value")
 @rule("device_put", "reshard", "sharding_constraint")
-@rule("preduced", "pvary", "reduced_vary_cast", "reduced_vary_cast_p")
-@rule("vary_unreduced_cast", "vary_unreduced_cast_p")
+@rule("preduced", "pvary", "reduced_vary_cast", "vary_unreduced_cast")
 @rule("layout_constraint", "relayout", "with_memory_space_constraint")
 @rule("random_clone", "random_unwrap", "random_wrap", "from_edtype", "to_edtype")
 def _identity(ctx: Context, *operands: tf.Tensor, **params: Any) -> list[tf.Tensor]:

@@ -28,7 +28,7 @@ def _as_jax_defines(name: str, ctx: Context, *operands: tf.Tensor, **params: Any
         jax.core.ShapedArray(physical_shape(a), np.dtype("uint32")) if is_key(a.dtype) else a
         for a in ctx.in_avals
     ]
-    function = jax_random.definition(name, ctx.in_avals, ctx.out_aval, params)
+    function = jax_random.definition(name, ctx.in_avals, params)
     return ctx.lower(function, *operands, avals=avals)
 
 

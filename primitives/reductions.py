@@ -13,15 +13,14 @@ from jax import lax
 from jax.extend import core
 
 from jax2tf._compat.grappler import pin
-from jax2tf._compat.jaxprs import open_jaxpr
 from jax2tf._dtypes import to_tf
 from jax2tf.primitives._context import Context
 from jax2tf.primitives._emulation import BOOL, HALF
 from jax2tf.primitives._registry import rule
 from jax2tf.primitives._tensors import MAX_BROADCAST_RANK, reshaped
 
-Arrays = Sequence[jax.Array]
-Combine = Callable[[Arrays, Arrays], Arrays]
+type Arrays = Sequence[jax.Array]
+type Combine = Callable[[Arrays, Arrays], Arrays]
 
 _MAX_SUMMED_IN_TURN = 256
 
@@ -106,7 +105,7 @@ def _reduce(
     ctx: Context, *operands: tf.Tensor, computation: Any, jaxpr: Any, dimensions: Sequence[int]
 ) -> list[tf.Tensor]:
     count = len(operands) // 2
-    on_scalars = core.jaxpr_as_fun(core.ClosedJaxpr(*open_jaxpr(jaxpr)))
+    on_scalars = core.jaxpr_as_fun(jaxpr)
     on_matrices = jax.vmap(jax.vmap(on_scalars))
     return ctx.lower(
         lambda *args: _reduce_in_pairs(

@@ -14,13 +14,12 @@ import numpy as np
 import tensorflow as tf
 from jax import lax
 
-from jax2tf._compat.jaxprs import open_jaxpr
 from jax2tf.primitives._context import Context
 from jax2tf.primitives._indexing import Windows, clamp_starts, locate, take
 from jax2tf.primitives._kernel import computing_dtype, is_static, jax_rule, tf_kernel
 
 # Takes the matrix, the row numbers and the new rows, and returns the new matrix.
-Write = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
+type Write = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
 
 
 @jax_rule("scatter", "scatter-add", "scatter-sub", "scatter-mul", "scatter-min", "scatter-max")
@@ -59,7 +58,7 @@ def _scatter(
         distinct = unique_indices or math.prod(windows.batch) == 1
         write = _assignment(ctx, distinct, may_drop=valid is not None)
     elif write is None or (jnp.iscomplexobj(operand) and write in (_minimum, _maximum)):
-        write = _one_by_one(open_jaxpr(update_jaxpr)[0], update_consts)
+        write = _one_by_one(update_jaxpr, update_consts)
     return _write_rows(write, operand, updates, windows, valid)
 
 

@@ -13,7 +13,7 @@ from jax2tf.primitives._emulation import HALF
 from jax2tf.primitives._registry import pointwise
 from jax2tf.primitives._tensors import copy_sign, like, shield
 
-Unary = Callable[[tf.Tensor], tf.Tensor]
+type Unary = Callable[[tf.Tensor], tf.Tensor]
 
 _ONE_TO_ONE: dict[str, Unary] = {
     "exp": tf.exp,

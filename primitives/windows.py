@@ -12,13 +12,12 @@ import tensorflow as tf
 from jax import lax
 from jax.extend import core
 
-from jax2tf._compat.jaxprs import open_jaxpr
 from jax2tf.primitives._context import Context, Declined
 from jax2tf.primitives._indexing import take
 from jax2tf.primitives._kernel import computing_dtype, is_static, jax_rule, tf_kernel
 from jax2tf.primitives._window import Axis, named_padding, pad_axes, take_windows
 
-Arrays = Sequence[jax.Array]
+type Arrays = Sequence[jax.Array]
 
 # Windows of up to this many elements are spelled out as slices; larger ones use a loop or a gather.
 _MAX_UNROLLED = 16
@@ -211,7 +210,7 @@ def _reduce_window(
     shape, half = ctx.out_aval.shape, len(operands) // 2
     axes = _axes(shape, **window)
     padded = [pad_axes(x, fill, axes, first=0)[0] for x, fill in zip(operands, operands[half:])]
-    combine = functools.partial(jax.core.eval_jaxpr, open_jaxpr(jaxpr)[0], consts)
+    combine = functools.partial(jax.core.eval_jaxpr, jaxpr, consts)
     for _ in shape:
         combine = jax.vmap(combine)
     initial = [jnp.broadcast_to(value, shape) for value in operands[half:]]

@@ -8,7 +8,6 @@ import jax
 import numpy as np
 from jax.extend import core
 
-from jax2tf._compat.jaxprs import open_jaxpr
 from jax2tf._dtypes import is_differentiable
 from jax2tf._jaxprs import CALLS
 from jax2tf._rerun import RETRACE
@@ -104,9 +103,8 @@ def _is_copy(array: np.ndarray, original: np.ndarray) -> bool:
 
 def constants(jaxpr: Any, *, keep_derivatives: bool) -> Iterator[Any]:
     """The constants of a jaxpr, with those that a nested `jit` keeps to itself."""
-    opened, own = open_jaxpr(jaxpr)
-    yield from own
-    for eqn in opened.eqns:
+    yield from jaxpr.consts
+    for eqn in jaxpr.eqns:
         for inner in _bodies(eqn, keep_derivatives):
             yield from constants(inner, keep_derivatives=keep_derivatives)
 
@@ -130,10 +128,9 @@ class Substitution:
     keep_derivatives: bool
 
     def run(self, jaxpr: Any, *args: Any) -> list[Any]:
-        opened, own = open_jaxpr(jaxpr)
-        eqns = [self._reopened(eqn) if self._holds_any(eqn) else eqn for eqn in opened.eqns]
-        values = [self.values.get(id(constant), constant) for constant in own]
-        return list(jax.core.eval_jaxpr(opened.replace(eqns=eqns), values, *args))
+        eqns = [self._reopened(eqn) if self._holds_any(eqn) else eqn for eqn in jaxpr.eqns]
+        values = [self.values.get(id(constant), constant) for constant in jaxpr.consts]
+        return list(jax.core.eval_jaxpr(jaxpr.replace(eqns=eqns), values, *args))
 
     def _holds_any(self, eqn: core.JaxprEqn) -> bool:
         return any(

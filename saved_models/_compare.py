@@ -9,7 +9,7 @@ import numpy as np
 
 from jax2tf._errors import VerificationError
 
-Arrays = dict[str, np.ndarray]
+type Arrays = dict[str, np.ndarray]
 
 # By the bits of the least precise float that the program computes in.
 TOLERANCES = {"float64": 1e-8, "float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}

@@ -15,7 +15,7 @@ from tensorflow.core.protobuf import saved_model_pb2
 
 from jax2tf._errors import ModelError
 
-StrPath = str | os.PathLike[str]
+type StrPath = str | os.PathLike[str]
 
 # Raise it when a reader of the present format would misread the new one.
 FORMAT_VERSION = 1

@@ -22,7 +22,7 @@ from jax2tf.saved_models._reach import Reach
 from jax2tf.saved_models._signature import Signature
 from jax2tf.saved_models._trace import Traced, trace
 
-Tensors = list[tf.Tensor]
+type Tensors = list[tf.Tensor]
 
 
 class Stage:

@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 
+from jax2tf._convert._parameters import signature_of
 from jax2tf._errors import ConversionError
 from jax2tf.saved_models import _stores as stores
 from jax2tf.saved_models._closures import ClosedOver
@@ -144,8 +145,8 @@ class Model:
 
 def positional_names(fn: Callable[..., Any]) -> list[str]:
     try:
-        parameters = inspect.signature(fn).parameters.values()
-    except (TypeError, ValueError):  # a builtin
+        parameters = signature_of(fn).parameters.values()
+    except TypeError, ValueError:  # a builtin
         return []
     return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
 
@@ -197,7 +198,7 @@ def _seeds(fn: Any) -> dict[str, Parameter]:
         given = given if isinstance(given, Mapping) else {} if given is None else {"params": given}
         keys = {"params": jax.random.key(0), **given}  # Linen's stream of last resort
     elif is_instance(fn, "equinox", "Module"):
-        key = inspect.signature(fn).parameters.get("key")
+        key = signature_of(fn).parameters.get("key")
         drops = any(not layer.inference for layer in _equinox_layers(fn, "Dropout"))
         if key is not None and (drops or key.default is key.empty):
             keys = {"key": jax.random.key(0)}

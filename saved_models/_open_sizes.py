@@ -15,7 +15,7 @@ from jax2tf._shapes import symbolic_shapes
 from jax2tf._sizes import Sizes
 from jax2tf.saved_models._trace import Traced
 
-Shapes = Sequence[tuple[Any, ...]]
+type Shapes = Sequence[tuple[Any, ...]]
 
 # JAX's errors keep the shapes that disagree in their text alone.
 _MISMATCH = re.compile(r"incompatible (shapes|reduction)|the same shape", re.IGNORECASE)

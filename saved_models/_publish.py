@@ -28,7 +28,7 @@ from jax2tf.saved_models._folder import (
     versions,
 )
 
-Version = int | str | None
+type Version = int | str | None
 
 _STAGING_PREFIX = ".jax2tf-staging-"
 _MODEL_ENTRIES = {

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-Path = tuple[str, ...]
+type Path = tuple[str, ...]
 
 _LIBRARIES = {
     *sys.stdlib_module_names,

@@ -46,7 +46,7 @@ def read_cases(path: StrPath) -> list[Case]:
         )
     try:
         cases = [_decode(record.numpy()) for record in tf.data.TFRecordDataset(str(file))]
-    except (tf.errors.OpError, message.DecodeError, LookupError):
+    except tf.errors.OpError, message.DecodeError, LookupError:
         cases = []
     if not cases:
         raise ModelError(f"'{file}' is truncated or corrupt. Copy or export the model again.")

@@ -20,7 +20,7 @@ from jax2tf.saved_models._memory import release
 from jax2tf.saved_models._records import to_array
 from jax2tf.saved_models._trace import Traced
 
-Request = tuple[Function, Arrays]
+type Request = tuple[Function, Arrays]
 
 _MAX_NUDGED_RUNS = 12
 

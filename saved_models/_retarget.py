@@ -114,7 +114,7 @@ def _xla_nodes(model: Any) -> Iterator[Any]:
 def _rewritten(source: Path, reader: Reader, module: bytes) -> bytes:
     try:
         return written_for(reader, module).module
-    except (ir.MLIRError, jax.errors.JaxRuntimeError):
+    except ir.MLIRError, jax.errors.JaxRuntimeError:
         raise ModelError(
             f"'{source}' holds an XLA module that JAX {jax.__version__} cannot read. It is "
             "corrupt, or a newer JAX wrote it; in that case, upgrade JAX."

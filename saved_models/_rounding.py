@@ -24,7 +24,7 @@ _APPROXIMATED = (
 )
 
 
-def tolerance(jaxpr: core.ClosedJaxpr) -> float:
+def tolerance(jaxpr: core.Jaxpr) -> float:
     """The relative error to expect, from the least precise float that the program computes in."""
     avals = [*jaxpr.in_avals, *(var.aval for eqn in equations(jaxpr) for var in eqn.outvars)]
     dtypes = {getattr(aval, "dtype", None) for aval in avals}
@@ -43,7 +43,7 @@ def nudged(array: np.ndarray, tolerance: float, rng: np.random.Generator) -> np.
         return np.asarray(array * factors[rng.integers(3, size=array.shape, dtype=np.uint8)])
 
 
-def run_roughly(jaxpr: core.ClosedJaxpr, tolerance: float, seed: Any, *args: Any) -> list[Any]:
+def run_roughly(jaxpr: core.Jaxpr, tolerance: float, seed: Any, *args: Any) -> list[Any]:
     """Evaluates `jaxpr` with other last places, and other signs where JAX leaves those open."""
     frequency = 1e4 * jnp.sqrt(jnp.float32(seed + 1))
     forms: dict[str, Any] = {

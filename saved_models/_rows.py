@@ -16,7 +16,7 @@ from jax2tf.saved_models._examples import batched_inputs, is_accepted, row_count
 from jax2tf.saved_models._function import Function
 from jax2tf.saved_models._trace import needed_for
 
-Tensors = list[tf.Tensor]
+type Tensors = list[tf.Tensor]
 
 _ALONG_AXES = ("reduce_", "argm", "cum", "sort", "rev", "psum", "pmax", "pmin")
 

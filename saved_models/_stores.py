@@ -19,10 +19,10 @@ from jax2tf._dtypes import is_differentiable, is_key
 from jax2tf._errors import ConversionError
 from jax2tf.saved_models._reach import Path, key_name
 
-Found = Sequence[tuple[Path, Any]]
+type Found = Sequence[tuple[Path, Any]]
 # A `given` array is always saved. A `found` one is saved if the program touches it, and a `seed`
 # if the outputs depend on it: layers draw keys that they never use, and that is no state.
-Origin = Literal["given", "found", "seed"]
+type Origin = Literal["given", "found", "seed"]
 
 
 @dataclasses.dataclass(eq=False)

@@ -19,7 +19,7 @@ from jax2tf._dtypes import is_differentiable
 from jax2tf._errors import ModelError, ShapeError
 from jax2tf._variables import SEED, draw_seed, from_operand, operand_type, to_operand
 
-Arrays = dict[str, jax.Array]
+type Arrays = dict[str, jax.Array]
 SEED_NAME = "random_seed"
 
 
@@ -75,7 +75,7 @@ class TfModel:
             )
         return tree.unflatten(results), {**state, **{names[k]: v for k, v in changes.items()}}
 
-    def replace(self, params: Arrays | None = None, state: Arrays | None = None) -> "TfModel":
+    def replace(self, params: Arrays | None = None, state: Arrays | None = None) -> TfModel:
         """The same model with other values."""
         params = self.params if params is None else params
         return TfModel(dict(params), dict(self.state if state is None else state), self._source)

@@ -152,7 +152,7 @@ class _Graph:
             cause = brief(error).partition("Node number")[0] or brief(error)
             self._refuse({f"LiteRT fails: {cause}": "".join(map(self._names, ops))})
 
-    def _names(self, op: "_Operator") -> str:
+    def _names(self, op: _Operator) -> str:
         """The TensorFlow ops behind `op`. A model's output loses its name, but not its type."""
         if self._sources(op.output):
             return f"{op.output} "

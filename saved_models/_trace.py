@@ -22,7 +22,7 @@ from jax2tf.saved_models._stores import Parameter, is_array
 class Traced:
     """`jaxpr` maps (*parameters, *inputs, *TF state) to (*outputs, *written, *new TF state)."""
 
-    jaxpr: core.ClosedJaxpr
+    jaxpr: core.Jaxpr
     parameters: list[Parameter]
     written: list[Parameter]
     out_tree: Any
@@ -87,7 +87,7 @@ def _next_value(parameter: Parameter, value: Any) -> Any:
     return value.astype(parameter.value.dtype)
 
 
-def _refuse_effects(jaxpr: core.ClosedJaxpr) -> None:
+def _refuse_effects(jaxpr: core.Jaxpr) -> None:
     refuse_callbacks(jaxpr, "a SavedModel")
     if any(isinstance(c, jax.Ref) for c in constants(jaxpr, keep_derivatives=False)):
         raise ConversionError(

@@ -14,7 +14,7 @@ from jax2tf.saved_models._compare import Arrays, check
 from jax2tf.saved_models._folder import StrPath, brief, explain_load_errors, local_path
 from jax2tf.saved_models._records import read_cases
 
-Predict = Callable[[str, Arrays], Arrays]
+type Predict = Callable[[str, Arrays], Arrays]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -32,7 +32,7 @@ from jax2tf.saved_models._rows import padded
 from jax2tf.saved_models._signature import layout
 from jax2tf.saved_models._variables import Variables
 
-Tensors = list[tf.Tensor]
+type Tensors = list[tf.Tensor]
 
 # Signatures fold shared weights each in their own way, as long as that adds no more than this.
 _MAX_GROWTH = 1.05

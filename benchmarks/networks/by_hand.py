@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-Params = dict[str, Any]
-Cache = list[tuple[Array, Array]]
+type Params = dict[str, Any]
+type Cache = list[tuple[Array, Array]]
 
 VOCABULARY = 8000
 

@@ -4,8 +4,6 @@ import importlib
 from collections.abc import Callable
 from typing import Any
 
-import jax
-
 _MODULES = {
     "bcoo": "jax.experimental.sparse.bcoo",
     "bcsr": "jax.experimental.sparse.bcsr",
@@ -16,9 +14,3 @@ _MODULES = {
 def definition(name: str) -> Callable[..., Any]:
     """The function of the primitive's operands and parameters."""
     return getattr(importlib.import_module(_MODULES[name.partition("_")[0]]), f"_{name}_impl")
-
-
-def composite_body() -> str:
-    """The name of the parameter that holds the jaxpr of a `lax.composite`."""
-    call = jax.make_jaxpr(jax.lax.composite(lambda x: x, "probe"))(0.0)
-    return "jaxpr" if "jaxpr" in call.eqns[0].params else "call_jaxpr"

@@ -15,7 +15,7 @@ from jax._src.util import weakref_lru_cache
 
 __all__ = ["PolyShape", "weakref_lru_cache"]
 
-LoweringRule = Callable[..., Any]
+type LoweringRule = Callable[..., Any]
 
 # The source lines in JAX's errors are then the user's.
 for _folder in (Path(__file__).parents[1] / "_convert", Path(tf.__file__).parent):
@@ -29,7 +29,8 @@ def other_config() -> Hashable:
 
 
 def uses_shardy() -> bool:
-    return getattr(jax.config, "jax_use_shardy_partitioner", True)
+    config: Any = jax.config
+    return config.jax_use_shardy_partitioner
 
 
 def outside_transformations() -> bool:

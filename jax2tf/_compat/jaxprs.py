@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from jax._src import source_info_util, xla_metadata
-from jax.experimental import scheduling_groups
 from jax.extend import core
 
 _LIBRARIES = sysconfig.get_path("purelib")
@@ -19,7 +18,7 @@ _OUR_FOLDERS = tuple(
 )
 
 # A factor is a variable's name, or an operation's name with its operands.
-Factor = str | tuple[str, tuple[Any, ...]]
+type Factor = str | tuple[str, tuple[Any, ...]]
 
 
 def dimension_terms(dim: Any) -> Iterator[tuple[int, list[Factor]]]:
@@ -68,20 +67,10 @@ def like_equation(eqn: core.JaxprEqn) -> Iterator[None]:
 
 def call_with_metadata(params: Mapping[str, Any], fn: Callable[[], Any]) -> Any:
     """Calls `fn` as the body of an `xla_metadata_call` with these parameters."""
-    if "xla_metadata" in params:
-        return xla_metadata.xla_metadata_call(fn, **dict(params["xla_metadata"]))()
-    metadata = {name: value for name, value in params.items() if name != "jaxpr"}
-    return scheduling_groups.xla_metadata_call(fn, **metadata)()  # type: ignore[attr-defined]
+    return xla_metadata.xla_metadata_call(fn, **dict(params["xla_metadata"]))()
 
 
 def scan_counts(params: Mapping[str, Any]) -> tuple[int, int]:
     """How many of a scan's operands are constants, and how many are carried."""
-    if "num_consts" in params:
-        return params["num_consts"], params["num_carry"]
     consts, carry, _ = params["ft_in"].unpack()
     return len(list(consts)), len(list(carry))
-
-
-def open_jaxpr(jaxpr: Any) -> tuple[core.Jaxpr, list[Any]]:
-    """A jaxpr and its constants, whether or not it came closed."""
-    return getattr(jaxpr, "jaxpr", jaxpr), list(getattr(jaxpr, "consts", ()))

@@ -42,7 +42,6 @@ def set_linearization(primitive: Any, rule: Callable[..., Any]) -> None:
 
     `rule` gives the results, the residuals, and a function of residuals and all the tangents.
     """
-    structured = [None] * ("structured_residuals" in ad.LinearizeTrace.__annotations__)
 
     def linearize(_: bool, nonzero: Sequence[bool], *primals: Any, **params: Any) -> Any:
         results, residuals, linear = rule(*primals, **params)
@@ -50,8 +49,8 @@ def set_linearization(primitive: Any, rule: Callable[..., Any]) -> None:
             any(nonzero) and core.primal_dtype_to_tangent_dtype(result.dtype) != jax.dtypes.float0
             for result in results
         ]
-        linearized = lambda residuals, *rest: linear(residuals, rest[len(structured) :])
-        return results, moving, residuals, *structured, linearized
+        linearized = lambda residuals, _structured, *tangents: linear(residuals, tangents)
+        return results, moving, residuals, None, linearized
 
     ad.primitive_linearizations[primitive] = linearize
 

@@ -5,22 +5,17 @@ import importlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import jax
 from jax._src.random import core, prng
 
-Definition = Callable[..., Any]
+type Definition = Callable[..., Any]
 
-# Only 0.12 has the last two.
 DEFINED = (
-    *("random_seed", "random_split", "random_fold_in", "random_bits", "random_gamma"),
-    *("philox2x32", "philox4x32", "threefry4x32"),
-    *("raw_bits", "random_poisson"),
+    *("random_seed", "random_split", "random_fold_in", "random_bits", "raw_bits"),
+    *("random_gamma", "random_poisson", "philox2x32", "philox4x32", "threefry4x32"),
 )
 
 
-def definition(
-    name: str, in_avals: Sequence[Any], out_aval: Any, params: Mapping[str, Any]
-) -> Definition:
+def definition(name: str, in_avals: Sequence[Any], params: Mapping[str, Any]) -> Definition:
     """A JAX function that computes the primitive, with no typed key among its operands."""
     params = {key: value for key, value in params.items() if key != "out_sharding"}
     keys = in_avals[0]
@@ -34,14 +29,13 @@ def definition(
         case "random_split" | "random_bits" | "raw_bits":
             base = getattr(prng, f"{name}_impl_base")
             return lambda words: base(keys.dtype._impl, words, keys.ndim, **params)
-        case "random_gamma" | "random_poisson":
-            if decompose := getattr(core, f"_{name}_decomp", None):
-                return decompose(*in_avals, out_aval, **params)
-            return lambda words, alpha: getattr(core, "_gamma_impl")(  # noqa: B009
-                jax.random.wrap_key_data(words, impl=keys.dtype._impl),
-                alpha,
-                use_vmap=True,
-                **params,
+        case "random_gamma":
+            return lambda words, alpha: core._gamma_impl_local(
+                prng.random_wrap(words, impl=keys.dtype._impl), alpha, use_vmap=True, **params
+            )
+        case "random_poisson":
+            return lambda words, rate: core._poisson_impl_local(
+                prng.random_wrap(words, impl=keys.dtype._impl), rate, **params
             )
     return block_cipher(name)
 

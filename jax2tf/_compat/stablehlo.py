@@ -14,11 +14,6 @@ def newest_version() -> str:
     return stablehlo.get_current_version()
 
 
-def has_exp2() -> bool:
-    """Whether JAX runs `exp2` as an op of its own. It still exports the coarser `exp(x * ln 2)`."""
-    return hasattr(stablehlo, "exp2")
-
-
 @contextlib.contextmanager
 def opened(serialized: bytes) -> Iterator[ir.Module]:
     with mlir.make_ir_context() as context, ir.Location.unknown():

@@ -35,7 +35,7 @@ class Invalid(NamedTuple):
     type: type
 
 
-Kind = Static | Operand | Invalid
+type Kind = Static | Operand | Invalid
 
 
 def flatten(args: Any) -> tuple[list[tf.Tensor], tuple[Kind, ...], Any]:
@@ -94,7 +94,7 @@ def _from_array(array: Any, weak_type: bool = False) -> tuple[tf.Tensor | None, 
         return None, Invalid(array.dtype.type)
     try:
         tensor = tf.constant(np.asarray(array))
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         raise TypeError(f"TensorFlow has no type for an array of {array.dtype}.") from None
     return tensor, Operand(array.shape, tensor.dtype, getattr(array, "weak_type", weak_type))
 

@@ -21,8 +21,8 @@ from jax2tf._jaxprs import first_callback, mentions_mesh, refuse_callbacks
 from jax2tf._sizes import Sizes
 from jax2tf._xla import Module, Shardings, Target, call_region
 
-Tensors = list[tf.Tensor]
-Gradients = list[tf.Tensor | None]
+type Tensors = list[tf.Tensor]
+type Gradients = list[tf.Tensor | None]
 
 BACKENDS = ("xla", "tf", "auto")
 _NO_GRADIENT = (
@@ -47,7 +47,7 @@ class Computation:
 
     def __init__(
         self,
-        jaxpr: core.ClosedJaxpr,
+        jaxpr: core.Jaxpr,
         options: Options,
         *,
         name: str = "main",
@@ -116,7 +116,7 @@ class Computation:
             yield
 
     @functools.cached_property
-    def _expanded(self) -> core.ClosedJaxpr:
+    def _expanded(self) -> core.Jaxpr:
         with self._as_traced():
             return expanded(self.jaxpr)
 
@@ -249,14 +249,14 @@ class Computation:
         return [full(tangents[index], avals[index]) for index in varied]
 
     @functools.cached_property
-    def _vjp(self) -> "Computation":
+    def _vjp(self) -> Computation:
         return self._derivative("vjp", vjp_jaxpr, reverse=True)
 
     @functools.cached_property
-    def _jvp(self) -> "Computation":
+    def _jvp(self) -> Computation:
         return self._derivative("jvp", jvp_jaxpr, reverse=False)
 
-    def _derivative(self, kind: str, derive: Callable[[Any], Any], reverse: bool) -> "Computation":
+    def _derivative(self, kind: str, derive: Callable[[Any], Any], reverse: bool) -> Computation:
         shardings = self._shardings
         if shardings is not None:
             given = tuple(shardings.arguments[index] for index in self._varied_args)

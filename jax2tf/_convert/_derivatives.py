@@ -22,7 +22,7 @@ def differentiable(avals: Sequence[Any]) -> list[int]:
     return [index for index, aval in enumerate(avals) if is_differentiable(aval.dtype)]
 
 
-def vjp_jaxpr(jaxpr: core.ClosedJaxpr) -> core.ClosedJaxpr:
+def vjp_jaxpr(jaxpr: core.Jaxpr) -> core.Jaxpr:
     def vjp(args: list[Any], cotangents: list[Any]) -> list[Any]:
         pullback = _quietly(jaxpr, lambda args: jax.vjp(*_restricted(jaxpr, args))[1], args)
         # TensorFlow's complex gradients are the conjugates of JAX's.
@@ -31,7 +31,7 @@ def vjp_jaxpr(jaxpr: core.ClosedJaxpr) -> core.ClosedJaxpr:
     return jax.make_jaxpr(vjp)(argument_specs(jaxpr.in_avals), _tangent_specs(jaxpr.out_avals))
 
 
-def jvp_jaxpr(jaxpr: core.ClosedJaxpr) -> core.ClosedJaxpr:
+def jvp_jaxpr(jaxpr: core.Jaxpr) -> core.Jaxpr:
     def jvp(args: list[Any], tangents: list[Any]) -> list[Any]:
         fn, primals = _restricted(jaxpr, args)
         return jax.jvp(fn, [primals], [tangents])[1]
@@ -54,7 +54,7 @@ def jvp_jaxpr(jaxpr: core.ClosedJaxpr) -> core.ClosedJaxpr:
     )
 
 
-def _quietly(jaxpr: core.ClosedJaxpr, fn: Callable[..., Any], *args: Any) -> Any:
+def _quietly(jaxpr: core.Jaxpr, fn: Callable[..., Any], *args: Any) -> Any:
     """Calls `fn`, which repeats the forward pass of `jaxpr`, without printing a second time."""
     if first_callback(jaxpr) is None and not any(embedded_functions(jaxpr)):
         return fn(*args)
@@ -67,7 +67,7 @@ def _quietly(jaxpr: core.ClosedJaxpr, fn: Callable[..., Any], *args: Any) -> Any
     )
 
 
-def _restricted(jaxpr: core.ClosedJaxpr, args: list[Any]) -> tuple[Callable[..., Any], list[Any]]:
+def _restricted(jaxpr: core.Jaxpr, args: list[Any]) -> tuple[Callable[..., Any], list[Any]]:
     """The function from differentiable arguments to differentiable results, and the former."""
     positions = differentiable(jaxpr.in_avals)
 

@@ -1,5 +1,6 @@
 """A function's parameters, and how they are shown to TensorFlow."""
 
+import annotationlib
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,11 +18,16 @@ _ANY_ARGUMENTS = (
 _OMITTED = "<default>"
 
 
+def signature_of(fn: Callable[..., Any]) -> inspect.Signature:
+    """The signature, even if an annotation names what is imported only for type checkers."""
+    return inspect.signature(fn, annotation_format=annotationlib.Format.FORWARDREF)
+
+
 class Parameters:
     def __init__(self, fn: Callable[..., Any]) -> None:
         try:
-            declared = list(inspect.signature(fn).parameters.values())
-        except (TypeError, ValueError):  # some built-in functions have no signature
+            declared = list(signature_of(fn).parameters.values())
+        except TypeError, ValueError:  # some built-in functions have no signature
             declared = list(_ANY_ARGUMENTS)
         self.positional = [p.name for p in declared if p.kind in _POSITIONAL]
         self.signature = _shown(declared, is_exact=not _is_decorated(fn))

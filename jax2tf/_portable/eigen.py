@@ -31,7 +31,7 @@ from jax2tf._portable.matrices import (
     with_row,
 )
 
-Arrays = tuple[jax.Array, ...]
+type Arrays = tuple[jax.Array, ...]
 
 _MAX_SWEEPS = 100  # for one eigenvalue; two or three are usual
 _BALANCING_ROUNDS = 12

@@ -21,7 +21,7 @@ from jax2tf._portable.matrices import (
     with_row,
 )
 
-Arrays = tuple[jax.Array, ...]
+type Arrays = tuple[jax.Array, ...]
 
 
 def reflector(x: jax.Array, k: Any) -> Arrays:

@@ -6,14 +6,12 @@ the loop's bounds may be symbolic.
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-
-State = TypeVar("State")
 
 
 def batched(rank: int = 2) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -33,7 +31,7 @@ def batched(rank: int = 2) -> Callable[[Callable[..., Any]], Callable[..., Any]]
     return decorate
 
 
-def repeat(count: Any, step: Callable[[jax.Array, State], State], state: State) -> State:
+def repeat[State](count: Any, step: Callable[[jax.Array, State], State], state: State) -> State:
     """Applies `step` for each int32 below `count`, which may be symbolic."""
     if not jax.export.is_symbolic_dim(count) and count <= 0:
         return state

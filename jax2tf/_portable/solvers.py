@@ -20,7 +20,7 @@ from jax2tf._portable.matrices import (
     with_row,
 )
 
-Arrays = tuple[jax.Array, ...]
+type Arrays = tuple[jax.Array, ...]
 
 # Wider matrices are split, so that most of the work is in matrix products.
 _MAX_PANEL = 64

@@ -12,7 +12,6 @@ import jax.numpy as jnp
 from jax.interpreters import mlir
 
 from jax2tf._compat.exports import LoweringRule, except_on_tpu, primitives_by_name, stock_lowering
-from jax2tf._compat.stablehlo import has_exp2
 from jax2tf._portable import LINALG, jacobi
 from jax2tf._portable.devices import NO_MESH, on_one_device
 
@@ -27,13 +26,9 @@ def portable_rules() -> dict[Any, LoweringRule]:
     rules = {name: stock_lowering(primitives[name]) for name in _GENERIC}
     rules |= {name: _in_jax(_widened(form)) for name, form in _MATRIX_FORMS.items()}
     rules["shard_map"] = _shard_map
-    if has_exp2():
-        rules["exp2"] = _in_jax(_widened(lambda x, **_: jax.lax.pow(jnp.full_like(x, 2), x)))
-    return {
-        primitives[name]: except_on_tpu(primitives[name], rule)
-        for name, rule in rules.items()
-        if name in primitives
-    }
+    # JAX runs exp2 as an op of its own, but exports the coarser exp(x * ln 2).
+    rules["exp2"] = _in_jax(_widened(lambda x, **_: jax.lax.pow(jnp.full_like(x, 2), x)))
+    return {primitives[name]: except_on_tpu(primitives[name], rule) for name, rule in rules.items()}
 
 
 def _in_jax(form: Callable[..., Any]) -> LoweringRule:

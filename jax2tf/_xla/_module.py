@@ -36,7 +36,7 @@ class Shardings(NamedTuple):
     results: tuple[Any, ...]
 
     @classmethod
-    def of(cls, jaxpr: core.ClosedJaxpr) -> "Shardings | None":
+    def of(cls, jaxpr: core.Jaxpr) -> Shardings | None:
         """Those of the `jit` that is the whole program, if there is one."""
         if (eqn := _outer_jit(jaxpr)) is None:
             return None
@@ -49,7 +49,7 @@ class Module:
 
     def __init__(
         self,
-        jaxpr: core.ClosedJaxpr,
+        jaxpr: core.Jaxpr,
         target: Target,
         *,
         name: str = "main",
@@ -156,12 +156,11 @@ def _cast(tensor: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
     return tensor if tensor.dtype is dtype else tf.cast(tensor, dtype)
 
 
-def _outer_jit(jaxpr: core.ClosedJaxpr) -> core.JaxprEqn | None:
-    outer = jaxpr.jaxpr
-    match outer.eqns:
+def _outer_jit(jaxpr: core.Jaxpr) -> core.JaxprEqn | None:
+    match jaxpr.eqns:
         case [eqn] if eqn.primitive.name == "jit" and (
             [*map(id, eqn.invars), *map(id, eqn.outvars)]
-            == [*map(id, outer.invars), *map(id, outer.outvars)]
+            == [*map(id, jaxpr.invars), *map(id, jaxpr.outvars)]
         ):
             return eqn
     return None
@@ -176,7 +175,7 @@ def refuse_jaxlib_kernels(kernels: Sequence[str], allowed: Collection[str | None
 
 
 def _for_enough_devices(
-    shardings: Shardings | None, callees: Sequence[jax.export.Exported], jaxpr: core.ClosedJaxpr
+    shardings: Shardings | None, callees: Sequence[jax.export.Exported], jaxpr: core.Jaxpr
 ) -> Shardings | None:
     """JAX calls an Exported only from a program for as many devices. They need not exist."""
     count = max((callee.nr_devices for callee in callees), default=1)

@@ -15,7 +15,7 @@ from jax2tf._xla._target import Target
 
 
 def call_region(
-    jaxpr: core.ClosedJaxpr, operands: Sequence[tf.Tensor], sizes: Sizes, target: Target
+    jaxpr: core.Jaxpr, operands: Sequence[tf.Tensor], sizes: Sizes, target: Target
 ) -> list[tf.Tensor]:
     """Runs part of a program with XLA. `sizes` holds the whole program's dimension variables."""
     scope = _symbolic_scope(jaxpr)
@@ -30,7 +30,7 @@ def call_region(
     return Module(extended, target).call([tf.zeros(sizes.shape(dims)), *operands])
 
 
-def _symbolic_scope(jaxpr: core.ClosedJaxpr) -> Any:
+def _symbolic_scope(jaxpr: core.Jaxpr) -> Any:
     mentioned = [aval.shape for aval in jaxpr.in_avals]
     for eqn in equations(jaxpr):
         mentioned += [*eqn.params.values(), *(getattr(v.aval, "shape", ()) for v in eqn.outvars)]

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from jax2tf._compat.tf_runtime import installed_versions
 
-Version = tuple[int, ...]
+type Version = tuple[int, ...]
 
 
 class Reader(NamedTuple):

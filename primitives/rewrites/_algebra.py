@@ -7,8 +7,8 @@ from collections.abc import Collection, Iterator, Mapping
 from jax2tf.primitives._graph import Value
 from jax2tf.primitives.rewrites._editor import scalar_of
 
-Term = frozenset[tuple[Value, int]]  # values and their powers
-Polynomial = dict[Term, float]
+type Term = frozenset[tuple[Value, int]]  # values and their powers
+type Polynomial = dict[Term, float]
 
 ARITHMETIC = ("add", "add_any", "sub", "neg", "mul", "div", "square", "integer_pow", "pow")
 _DEPTH = 6

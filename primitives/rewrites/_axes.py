@@ -5,7 +5,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-Shape = Sequence[Any]
+type Shape = Sequence[Any]
 
 
 def axis_groups(before: Shape, after: Shape) -> list[tuple[list[int], list[int]]] | None:

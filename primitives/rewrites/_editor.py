@@ -16,8 +16,8 @@ from jax2tf.primitives._graph import Graph, Node, Value, constant, inline
 from jax2tf.primitives._weights import can_store
 
 # A pattern returns what replaces the node's results, or None to leave the node alone.
-Pattern = Callable[["Editor", Node], Value | Sequence[Value] | None]
-Reader = Callable[[Node | None], bool]
+type Pattern = Callable[["Editor", Node], Value | Sequence[Value] | None]
+type Reader = Callable[[Node | None], bool]
 
 # These may answer differently each time, though JAX gives them no effect.
 IMPURE = frozenset({"rng_uniform", "call_tf", "pure_callback"})

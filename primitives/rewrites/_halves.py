@@ -28,7 +28,7 @@ class Cut(NamedTuple):
     def halve(self, shape: Sequence[Any]) -> tuple[Any, ...]:
         return tuple(size // 2 if i == self.axis else size for i, size in enumerate(shape))
 
-    def on(self, axis: int) -> "Cut":
+    def on(self, axis: int) -> Cut:
         return Cut(int(axis), self.run)
 
 

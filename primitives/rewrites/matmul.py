@@ -11,7 +11,7 @@ from jax2tf.primitives._graph import Node, Value
 from jax2tf.primitives.rewrites._axes import free_axes
 from jax2tf.primitives.rewrites._editor import Editor, producer, scalar_of
 
-Axes = Sequence[int]
+type Axes = Sequence[int]
 
 
 def _dot(

@@ -139,7 +139,7 @@ def _to_array(name: str, value: Any, dtype: np.dtype) -> np.ndarray:
     try:
         with np.errstate(over="raise"):
             return np.fromiter(items, dtype, len(items)).reshape(shape)
-    except (OverflowError, FloatingPointError):
+    except OverflowError, FloatingPointError:
         raise InvalidRequestError(f"input {name!r} has a value out of range for {dtype}.") from None
 
 

@@ -100,7 +100,7 @@ def _decode_tensor(name: str, proto: Any) -> np.ndarray:
             # What most clients send, and a tenth of the general parser's cost.
             return np.frombuffer(content, dtype.as_numpy_dtype).reshape(shape)
         tensor = tf.raw_ops.ParseTensor(serialized=proto.SerializeToString(), out_type=dtype)
-    except (ValueError, tf.errors.InvalidArgumentError):
+    except ValueError, tf.errors.InvalidArgumentError:
         raise InvalidRequestError(
             f"the values of input {name!r} do not make a {dtype.name} tensor of shape {shape}."
         ) from None

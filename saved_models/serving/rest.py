@@ -20,8 +20,8 @@ from jax2tf.saved_models.serving.models import Target
 from jax2tf.saved_models.serving.service import METADATA_FIELD, Service, Ticket
 from jax2tf.saved_models.serving.status import InvalidRequestError, RequestError, TooLargeError
 
-Message = Mapping[str, Any]
-Receive = Callable[[], Awaitable[Message]]
+type Message = Mapping[str, Any]
+type Receive = Callable[[], Awaitable[Message]]
 
 _MODEL = r"/v1/models/([^/:]+)(?:/versions/(\d{1,19})|/labels/([^/:]+))?"
 _ROUTES = {

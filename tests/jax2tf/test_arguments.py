@@ -26,6 +26,14 @@ def test_bools_strings_and_none_are_static(mode):
         assert_close(fn(x, **options), pool(x, **options))
 
 
+def test_annotations_need_not_resolve(tmp_path):
+    def double(x: OnlyForTypeCheckers):  # noqa: F821
+        return 2 * x
+
+    assert_close(jax2tf.convert(double)(np.float32(3)), np.float32(6))
+    assert "x" in jax2tf.save(tmp_path, double, [Spec([])]).signatures["serving_default"].inputs
+
+
 def test_defaults_survive_a_save(tmp_path):
     loaded = reloaded(tmp_path, jax2tf.convert(pool), Spec([None, 3]))
     assert_close(loaded(normal(2, 3)), pool(normal(2, 3)))

@@ -72,6 +72,22 @@ def test_distributions():
     assert_like_jax(fn, SEED)
 
 
+@pytest.mark.parametrize(
+    "sample",
+    [
+        lambda key, a: random.gamma(key, a),
+        lambda key, a: random.poisson(key, 4 * a[:2]),
+        slow(lambda key, a: random.loggamma(key, a)),
+        slow(lambda key, a: random.beta(key, a, a[::-1])),
+        slow(lambda key, a: random.dirichlet(key, a, (2,))),
+        slow(lambda key, a: random.t(key, a, a.shape)),
+    ],
+    ids=["gamma", "poisson", "loggamma", "beta", "dirichlet", "t"],
+)
+def test_rejection_samplers(sample):
+    assert_like_jax(lambda seed, a: sample(random.key(seed), a), SEED, np.float32([0.7, 2, 9]))
+
+
 @pytest.mark.parametrize("algorithm", ["RNG_THREE_FRY", "RNG_PHILOX"])
 @pytest.mark.parametrize(("shape", "dtype"), [((3, 5), "uint16"), ((3, 2), "uint64")])
 def test_xla_generators_carry_into_the_high_word(algorithm, shape, dtype):
