@@ -23,16 +23,15 @@ FLOATS = edge_values(np.float32)
 
 
 def each(*names):
-    """One function that applies every named one that this version of JAX has."""
-    known = [name for name in " ".join(names).split() if hasattr(lax, name)]
-    return lambda *args: {name: getattr(lax, name)(*args) for name in known}
+    """One function that applies every named one."""
+    functions = {name: getattr(lax, name) for name in " ".join(names).split()}
+    return lambda *args: {name: function(*args) for name, function in functions.items()}
 
 
 @pytest.mark.parametrize("dtype", [np.float32, slow(np.float16), jnp.bfloat16])
 def test_floats(dtype):
     values = edge_values(dtype)
-    powers = POWERS.replace("exp2 ", "") if dtype == jnp.bfloat16 else POWERS  # JAX 0.10 is 4% off
-    assert_like_jax(each(ROUNDING, powers, ANGLES, HALF_TURNS, ERRORS), values)
+    assert_like_jax(each(ROUNDING, POWERS, ANGLES, HALF_TURNS, ERRORS), values)
     assert_like_jax(each(ARITHMETIC, ORDER, "pow atan2 atan2pi"), *all_pairs(values))
     assert_like_jax(lax.nextafter, *all_pairs(values), exact=True)
 
@@ -43,8 +42,7 @@ def test_rounding_ties_and_large_values():
 
 
 def test_log2_of_a_power_of_two_is_exact():
-    if hasattr(lax, "log2"):
-        assert_like_jax(lax.log2, np.float32(2) ** np.arange(-40, 40, dtype="f"), exact=True)
+    assert_like_jax(lax.log2, np.float32(2) ** np.arange(-40, 40, dtype="f"), exact=True)
 
 
 @pytest.mark.parametrize(
@@ -162,10 +160,9 @@ def test_select_and_clamp():
 
 
 def test_fused_multiply_add_rounds_once():
-    if hasattr(lax, "fma"):
-        x = np.float32([1 + 2**-12, 0.1, 3])
-        assert_like_jax(lambda x, z: lax.fma(x, x, z), x, -x * x, exact=True)
-        assert_like_jax(lambda x: lax.polynomial(x, [1.0, -2.0, 0.5]), x)
+    x = np.float32([1 + 2**-12, 0.1, 3])
+    assert_like_jax(lambda x, z: lax.fma(x, x, z), x, -x * x, exact=True)
+    assert_like_jax(lambda x: lax.polynomial(x, [1.0, -2.0, 0.5]), x)
 
 
 def test_float64():
