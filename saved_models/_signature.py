@@ -35,6 +35,7 @@ class Signature:
     preprocess: Callable[..., Any] | None = None
     postprocess: Callable[[Any], Any] | None = None
     examples: Any = None
+    independent_rows: bool | None = None
 
 
 def argument_specs(inputs: Any) -> tuple[Any, ...]:
