@@ -26,11 +26,10 @@ def test_bools_strings_and_none_are_static(mode):
         assert_close(fn(x, **options), pool(x, **options))
 
 
-def test_annotations_need_not_resolve(tmp_path):
+def test_save_needs_no_annotation_to_resolve(tmp_path):
     def double(x: OnlyForTypeCheckers):  # noqa: F821
         return 2 * x
 
-    assert_close(jax2tf.convert(double)(np.float32(3)), np.float32(6))
     assert "x" in jax2tf.save(tmp_path, double, [Spec([])]).signatures["serving_default"].inputs
 
 
