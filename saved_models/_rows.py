@@ -1,5 +1,6 @@
 """Whether requests may share a batch, and padding a batch to one of a few sizes."""
 
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,18 +8,16 @@ import jax
 import numpy as np
 import tensorflow as tf
 
-from jax2tf._compat.high_level import expanded
-from jax2tf._compat.jaxprs import dimension_variables, source_line
+from jax2tf._compat.exports import explicit_constraints
+from jax2tf._compat.jaxprs import dimension_variables
 from jax2tf._errors import VerificationError
-from jax2tf.primitives._graph import Node, from_jaxpr
 from jax2tf.saved_models._compare import Arrays, Case, differing
 from jax2tf.saved_models._examples import batched_inputs, is_accepted, row_count
 from jax2tf.saved_models._function import Function
-from jax2tf.saved_models._trace import needed_for
+from jax2tf.saved_models._independence import jax_program, tf_graph
+from jax2tf.saved_models._independence.facts import SHARED, Fact, Mixed, Rows, first_mixed
 
 type Tensors = list[tf.Tensor]
-
-_ALONG_AXES = ("reduce_", "argm", "cum", "sort", "rev", "psum", "pmax", "pmin")
 
 
 def batch_size(function: Function) -> Any:
@@ -36,39 +35,45 @@ def batch_size(function: Function) -> Any:
 
 
 def mixing_in_program(function: Function) -> str | None:
-    """Why rows depend on each other, if the program itself shows that they do."""
-    batch = batch_size(function)
-    if batch is None or not batched_inputs(function):
+    """Why requests may not be joined or padded, or None if it is proved that they may.
+
+    The proof is that row `i` of each output depends only on row `i` of the batched inputs, the
+    other inputs and the weights: not on other rows, on `i`, or on the number of rows.
+    """
+    batch, batched = batch_size(function), batched_inputs(function)
+    if batch is None or not batched:
         return "it has no batch size that leads its inputs and all of its outputs"
+    traced = function.traced
     if function.is_stateful:
         return "it changes its state on each call"
-    graph = from_jaxpr(expanded(function.traced.jaxpr))
-    live = needed_for(graph, graph.outputs)
-    for outer in graph.nodes:
-        if live.isdisjoint(outer.outputs):
-            continue
-        for node in (outer, *(inner for body in outer.bodies for inner in body.walk())):
-            # `jax.vmap` of a loop asks whether any row has yet to finish.
-            if node.op == "reduce_or" and node is not outer and outer.op == "while":
-                continue
-            if any(str(batch) in dimension_variables(dim) for dim in _combined_sizes(node)):
-                return (
-                    f"{node.op} at {source_line(*node.site.equations)} combines the rows of a batch"
-                )
+    if traced.tf_state and traced.tf_state.random:
+        return "call_tf draws new random numbers on each call"
+    for text, _, _ in explicit_constraints(batch.scope):
+        if str(batch) in re.findall(r"\w+", text):
+            return f"the constraint '{text}' limits the size of a batch"
+
+    facts: list[Fact] = [Rows(0) if name in batched else SHARED for name in function.inputs]
+    if function.preprocess:
+        facts = tf_graph.follow(function.preprocess.graph, facts, "preprocess")
+    if mixed := first_mixed(facts):
+        return mixed.explain()
+    if facts != [Rows(0) if aval.shape[:1] == (batch,) else SHARED for aval in function.avals]:
+        return "the arguments of fn that are led by the batch size are not those that hold the rows"
+
+    tf_variables = len(traced.jaxpr.in_avals) - len(traced.parameters) - len(facts)
+    facts = [*[SHARED] * len(traced.parameters), *facts, *[SHARED] * tf_variables]
+    with function.dtypes():
+        results = traced.split(jax_program.follow(traced.jaxpr, facts, batch))[0]
+    # The shapes show that the batch leads each of them.
+    facts = [first_mixed([fact]) or Rows(0) for fact in results]
+    if function.postprocess:
+        facts = tf_graph.follow(function.postprocess.graph, facts, "postprocess")
+    for name, fact in zip(function.outputs, facts, strict=True):
+        if isinstance(fact, Mixed):
+            return fact.explain()
+        if fact != Rows(0):
+            return f"output '{name}' does not have one row for each row of the inputs"
     return None
-
-
-def _combined_sizes(node: Node) -> list[Any]:
-    """The sizes of the axes along which the node's results depend on several elements."""
-    params = node.params
-    if node.op == "dot_general":
-        axes = params["dimension_numbers"][0][0]
-    elif node.op.startswith(_ALONG_AXES):
-        axes = [*params.get("axes", ()), *params.get("dimensions", ())]
-        axes += [params[name] for name in ("axis", "dimension") if name in params]
-    else:
-        return []
-    return [node.inputs[0].shape[axis] for axis in axes if isinstance(axis, int | np.integer)]
 
 
 def mixing_in_answers(

@@ -58,13 +58,13 @@ def test_a_batch_is_padded_to_the_next_bucket_or_multiple():
 @pytest.mark.parametrize(
     ("fn", "reason"),
     [
-        (lambda x: x - x.mean(0), r"reduce_sum at .*test_rows.py:\d+ combines the rows"),
+        (lambda x: x - x.mean(0), r"reduce_sum at .*test_rows.py:\d+ combines"),
         (lambda x: x / jnp.maximum(1e3, abs(x).max()), "reduce_max"),  # no example shows this
         (lambda x: x @ (x.T @ x), "dot_general"),
         (lambda x: x.sum(), "no batch size that leads"),
         (lambda x: x @ x.T, "no batch size that leads"),
-        (lambda x: x - x[0], "row 1 of an example gets another answer"),
-        (lambda x: x * x.shape[0], "row 0 of an example gets another answer"),
+        (lambda x: x - x[0], r" at .*test_rows.py:\d+"),
+        (lambda x: x * x.shape[0], "the size of the batch"),
     ],
 )
 def test_buckets_are_refused_when_rows_mix(tmp_path, fn, reason):
@@ -79,13 +79,11 @@ def test_mixed_rows_save_without_batching(tmp_path):
     assert not (tmp_path / BATCHING_FILE).exists() and not report.serving_flags
 
 
-def test_equal_rows_prove_nothing(tmp_path):
-    save = lambda fn, *ids: jax2tf.save(
-        tmp_path, fn, tf.TensorSpec([None], tf.int32), examples=ids, batch_buckets=[2]
-    )
-    with pytest.raises(jax2tf.ModelError, match="no example has two different rows"):
-        save(lambda ids: ids - ids[0], [7])
-    assert save(lambda ids: ids * 2, [7], [8]).signatures["serving_default"].rows_independent
+def test_examples_that_keep_rows_apart_prove_nothing(tmp_path):
+    totals = lambda group, value: jax.ops.segment_sum(value, group, 100)[group]
+    specs = [tf.TensorSpec([None], tf.int32), tf.TensorSpec([None])]
+    report = jax2tf.save(tmp_path, totals, specs, examples=[([3, 5, 9], [1.0, 2.0, 3.0])])
+    assert report.signatures["serving_default"].rows_independent is False
 
 
 def test_a_loop_for_each_row_keeps_them_apart():
