@@ -1,6 +1,7 @@
 """Any callable as a pure function of its arrays, with each library's way of being called."""
 
 import contextlib
+import copy
 import functools
 import inspect
 import itertools
@@ -14,6 +15,7 @@ from jax2tf._convert._parameters import signature_of
 from jax2tf._errors import ConversionError
 from jax2tf.saved_models import _stores as stores
 from jax2tf.saved_models._closures import ClosedOver
+from jax2tf.saved_models._linen_state import LinenUpdates, same_layout
 from jax2tf.saved_models._reach import Reach
 from jax2tf.saved_models._stores import Parameter, is_instance
 
@@ -28,8 +30,7 @@ class Model:
     def __init__(self, fn: Any, params: Any) -> None:
         self._fn, params = _normalized(fn, params)
         self._has_params = params is not None
-        # Equinox's own layers take one example, even if a batch happens to fit their shapes.
-        self.per_example = type(self._fn).__module__.startswith("equinox.nn.")
+        self.per_example = False
         self._reach = reach = Reach(
             (self._fn, params), lambda item: stores.is_stateful(item) or stores.is_array(item)
         )
@@ -51,7 +52,14 @@ class Model:
     @property
     def may_take_one_example(self) -> bool:
         """Equinox layers are written for one example, and leave the batch to `jax.vmap`."""
-        return is_instance(self._fn, "equinox", "Module")
+        is_module = is_instance(self._fn, "equinox", "Module")
+        return is_module and (not self._has_params or stores.is_equinox_state(self._reach.roots[1]))
+
+    def the_other_way(self) -> Model:
+        """This model mapped over the batch if it is not, and else unmapped."""
+        twin = copy.copy(self)
+        twin.per_example = not self.per_example
+        return twin
 
     def argument_names(self, count: int) -> list[str]:
         """The names of the `count` arguments that clients provide, as far as they are known."""
@@ -65,7 +73,7 @@ class Model:
             if len(names) == count and not any(name.startswith(_KERAS_UNNAMED) for name in names):
                 return names
             fn = fn.call
-        elif self._takes_state_last(self._reach.roots[1]):
+        elif self.may_take_one_example:
             skipped = 0
         return positional_names(fn)[skipped:]
 
@@ -79,8 +87,10 @@ class Model:
                 for store, arrays in zip(self._stores, lent)
             ]
             fn, params = self._leaves.fill(self._reach.substitute(replacements), leaves)
-            outputs = self._call(fn, params, args, dict(zip(self._seeds, keys)))
-            outputs, params = self._take_state(outputs, params)
+            updates = LinenUpdates()
+            with updates.watching():
+                outputs = self._call(fn, params, args, dict(zip(self._seeds, keys)))
+            outputs, params = self._take_state(outputs, params, updates)
             return outputs, [
                 *self._leaves.read((fn, params)),
                 *(jax.random.fold_in(key, _NEXT_CALL) for key in keys),
@@ -89,14 +99,14 @@ class Model:
 
     def _call(self, fn: Any, params: Any, args: Sequence[Any], keys: dict[str, Any]) -> Any:
         if _linen_module(fn) and self._has_params:
-            collections = [name for name in params if name != "params"]
+            collections = _state_collections(params)
             if "mutable" in _keywords(fn) or not collections:
                 return fn(params, *args, rngs=keys)
             outputs, state = fn(params, *args, rngs=keys, mutable=collections)
             # What `sow` appends to a collection is no state, and was not asked for as an output.
             captured = {name: tree for name, tree in state.items() if name not in params}
-            return outputs, _successors(state, params) | captured
-        if self.may_take_one_example and (self._takes_state_last(params) or not self._has_params):
+            return outputs, same_layout(state, params) | captured
+        if self.may_take_one_example:
             return self._call_equinox(fn, [params] if self._has_params else [], args, keys)
         if is_instance(fn, "keras", "Layer") and not self._has_params:
             if len(getattr(fn, "inputs", ())) == len(args) > 1:
@@ -104,9 +114,6 @@ class Model:
             # As `predict` does. Left to their defaults, augmentation layers would run.
             return fn(*args, training=False)
         return fn(params, *args) if self._has_params else fn(*args)
-
-    def _takes_state_last(self, params: Any) -> bool:
-        return self.may_take_one_example and stores.is_equinox_state(params)
 
     def _call_equinox(
         self, module: Any, state: list[Any], args: Sequence[Any], keys: dict[str, Any]
@@ -124,7 +131,7 @@ class Model:
         axis = next((layer.axis_name for layer in _equinox_layers(module, "BatchNorm")), "batch")
         return jax.vmap(call, out_axes=(0, None) if state else 0, axis_name=axis)(args, keys)
 
-    def _take_state(self, outputs: Any, params: Any) -> tuple[Any, Any]:
+    def _take_state(self, outputs: Any, params: Any, updates: LinenUpdates) -> tuple[Any, Any]:
         """Linen and Equinox return new state beside the outputs. It is kept, and not sent."""
         if type(outputs) is not tuple or len(outputs) < 2:
             return outputs, params
@@ -136,9 +143,12 @@ class Model:
                 return remainder, params
         if not (isinstance(last, Mapping) and isinstance(params, Mapping) and len(rest) == 1):
             return outputs, params
-        if not _linen_module(self._fn) and ("params" not in params or "params" in last or not last):
+        if _linen_module(self._fn):
+            if not _returns_state(self._fn, params):
+                return outputs, params
+            kept = same_layout(last, params)
+        elif not (kept := updates.successors(last, params)):
             return outputs, params
-        kept = _successors(last, params)
         others = {name: tree for name, tree in last.items() if name not in kept}
         return (remainder, others) if others else remainder, {**params, **kept}
 
@@ -224,14 +234,12 @@ def _equinox_layers(module: Any, kind: str) -> list[Any]:
     return list(filter(is_layer, jax.tree.leaves(module, is_leaf=is_layer)))
 
 
-def _successors(returned: Mapping[str, Any], variables: Mapping[str, Any]) -> dict[str, Any]:
-    """The returned collections that are new values of those in `variables`."""
-    return {
-        name: tree
-        for name, tree in returned.items()
-        if name in variables and _leaf_paths(tree) == _leaf_paths(variables[name])
-    }
+def _state_collections(variables: Mapping[str, Any]) -> list[str]:
+    return [name for name in variables if name != "params"]
 
 
-def _leaf_paths(tree: Any) -> list[str]:
-    return [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(tree)]
+def _returns_state(apply: Any, variables: Mapping[str, Any]) -> bool:
+    """Whether a pair from Linen's `apply` is the outputs and the state, and not two outputs."""
+    keywords = _keywords(apply)
+    mutable = keywords.get("mutable", _state_collections(variables) or False)
+    return mutable is not False or bool(keywords.get("capture_intermediates"))
