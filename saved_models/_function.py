@@ -10,17 +10,20 @@ import numpy as np
 import tensorflow as tf
 
 from jax2tf._call_tf._graphs import Kind, Summary
+from jax2tf._compat.tracing import forget_traces
 from jax2tf._dtypes import narrow, tensor_spec, to_jax
 from jax2tf._errors import ConversionError, ShapeError
 from jax2tf._shapes import check_shapes, specs_per_leaf, symbolic_shapes
 from jax2tf.saved_models import _signature as naming
 from jax2tf.saved_models._exported import ExportedCall
-from jax2tf.saved_models._folder import PYTHON_OPS
+from jax2tf.saved_models._folder import PYTHON_OPS, brief
 from jax2tf.saved_models._model import Model, positional_names
 from jax2tf.saved_models._open_sizes import OpenSizes, Shapes, trace_open
 from jax2tf.saved_models._reach import Reach
 from jax2tf.saved_models._signature import Signature
-from jax2tf.saved_models._trace import Traced, trace
+from jax2tf.saved_models._size_branches import Branch, BranchCheck, Recorder
+from jax2tf.saved_models._size_search import SizeSearch
+from jax2tf.saved_models._trace import Traced, trace, with_all_weights
 
 type Tensors = list[tf.Tensor]
 
@@ -95,8 +98,12 @@ class Function:
         self.preprocess: Stage | None = None
         self.postprocess: Stage | None = None
         with self.dtypes():
+            forget_traces()
             self.model = Model(fn, signature.params)
-            self.traced = self._trace_either_way(self._describe_inputs(), trainable)
+            self._as_called, branches = self._trace_either_way(self._describe_inputs())
+            search = SizeSearch(self.avals, self._static_shapes)
+            BranchCheck(self._as_called, self._trace_on, self.avals, search).run(branches)
+            self.traced = with_all_weights(self._as_called, self.model, trainable)
         self._describe_outputs()
 
     def dtypes(self) -> contextlib.AbstractContextManager[Any]:
@@ -130,46 +137,55 @@ class Function:
                 )
         return operands
 
-    def _trace_either_way(self, operands: tuple[Any, ...], trainable: bool) -> Traced:
-        """Where it is unknown whether a model takes a batch or one example, tries both."""
+    def _trace_either_way(self, operands: tuple[Any, ...]) -> tuple[Traced, list[Branch]]:
+        """A module that fails on the whole input may be written for one example of it."""
         try:
-            return self._trace(operands, trainable)
+            return self._trace(operands)
         except Exception as error:
             if not self.model.may_take_one_example:
                 raise
-            self.model.per_example = not self.model.per_example
+            self.model = self.model.the_other_way()
             try:
-                return self._trace(operands, trainable)
+                return self._trace(operands)
             except ShapeError:
                 raise
-            except Exception:
+            except Exception as mapped:
+                error.add_note(f"Mapped over the batch, the module fails too: {brief(mapped)}")
                 raise error from None
 
-    def _trace(self, operands: tuple[Any, ...], trainable: bool) -> Traced:
+    def _trace(self, operands: tuple[Any, ...]) -> tuple[Traced, list[Branch]]:
         specs, self._tree = jax.tree.flatten(operands)
-        given, constraints = (
-            self.signature.polymorphic_shapes,
-            self.signature.polymorphic_constraints,
-        )
+        self._static_shapes = [spec.shape for spec in specs]
+        given = self.signature.polymorphic_shapes
+        constraints = self.signature.polymorphic_constraints
         if self.exported and given is None:
             self.avals = self.exported.avals
             if len(specs) != len(self.avals):
                 raise ShapeError(
                     f"the exported function takes {len(self.avals)} arrays, but gets {len(specs)}."
                 )
-            return trace(self.model, self._tree.unflatten(self.avals), trainable=trainable)
+            return trace(self.model, self._tree.unflatten(self.avals)), []
         texts = specs_per_leaf(given, operands)
         if given is None and not self.preprocess:
             texts, declared = naming.declared_sizes(self.signature.inputs)
             constraints = constraints or declared
         dtypes = list(map(_jax_dtype, self._names, specs))
+        recorder = Recorder()
 
-        def trace_on(shapes: Shapes) -> Traced:
-            self.avals = list(map(jax.ShapeDtypeStruct, shapes, dtypes))
-            return trace(self.model, self._tree.unflatten(self.avals), trainable=trainable)
+        def attempt(shapes: Shapes) -> Traced:
+            nonlocal recorder
+            self.avals, recorder = list(map(jax.ShapeDtypeStruct, shapes, dtypes)), Recorder()
+            with recorder.recording():
+                return self._trace_on(shapes)
 
-        sizes = OpenSizes(self._names, [spec.shape for spec in specs], texts, constraints)
-        return trace_open(trace_on, sizes)
+        traced = trace_open(
+            attempt, OpenSizes(self._names, self._static_shapes, texts, constraints)
+        )
+        return traced, list(recorder.branches)
+
+    def _trace_on(self, shapes: Shapes, model: Model | None = None) -> Traced:
+        avals = [jax.ShapeDtypeStruct(shape, a.dtype) for shape, a in zip(shapes, self.avals)]
+        return trace(model or self.model, self._tree.unflatten(avals))
 
     def _describe_outputs(self) -> None:
         tree = self.traced.out_tree
@@ -251,13 +267,18 @@ class Function:
         """What the client gets for the JAX function's flat outputs."""
         return dict(zip(self.outputs, self.postprocess(results) if self.postprocess else results))
 
-    def traced_on(self, shapes: Sequence[tuple[int, ...]]) -> Traced:
-        """The JAX function as `jax.jit` would trace it for arguments of these shapes."""
-        if list(shapes) == [aval.shape for aval in self.avals]:
-            return self.traced
-        avals = [jax.ShapeDtypeStruct(shape, a.dtype) for shape, a in zip(shapes, self.avals)]
+    def as_called(self, shapes: Shapes, *, the_other_way: bool = False) -> Traced:
+        """The user's function as `jax.jit` traces it for arguments of these shapes.
+
+        Unlike `traced`, it has been through none of our edits. `the_other_way` maps a module over
+        the batch if the saved model does not, and the reverse.
+        """
         with self.dtypes():
-            return trace(self.model, jax.tree.unflatten(self._tree, avals))
+            if the_other_way:
+                return self._trace_on(shapes, self.model.the_other_way())
+            if list(shapes) == [aval.shape for aval in self.avals]:
+                return self._as_called
+            return self._trace_on(shapes)
 
 
 def _jax_dtype(name: str, spec: tf.TensorSpec) -> np.dtype:

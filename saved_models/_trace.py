@@ -35,8 +35,8 @@ class Traced:
         return list(results[:first]), list(results[first:second]), list(results[second:])
 
 
-def trace(model: Model, args: tuple[Any, ...], *, trainable: bool = False) -> Traced:
-    """Traces `model` on a tuple of pytrees of `jax.ShapeDtypeStruct`."""
+def trace(model: Model, args: tuple[Any, ...]) -> Traced:
+    """Traces `model` on a tuple of pytrees of `jax.ShapeDtypeStruct`, as `jax.jit` would."""
     inputs, in_tree = jax.tree.flatten(args)
     given = model.parameters
     out_tree: Any = None
@@ -61,7 +61,7 @@ def trace(model: Model, args: tuple[Any, ...], *, trainable: bool = False) -> Tr
     elif model.has_refs:
         jaxpr = discharge_refs(jaxpr)
     _refuse_effects(jaxpr)
-    return _with_all_weights(Traced(jaxpr, given, assigned, out_tree, tf_state), model, trainable)
+    return Traced(jaxpr, given, assigned, out_tree, tf_state)
 
 
 def _check_outputs(leaves: Sequence[Any]) -> None:
@@ -96,7 +96,7 @@ def _refuse_effects(jaxpr: core.Jaxpr) -> None:
         )
 
 
-def _with_all_weights(first: Traced, model: Model, trainable: bool) -> Traced:
+def with_all_weights(first: Traced, model: Model, trainable: bool) -> Traced:
     """Adds the closed-over weights, and drops the arguments and the state that are of no use."""
     given, outputs = first.parameters, first.out_tree.num_leaves
     uses = model.closed_over.identify(list(constants(first.jaxpr, keep_derivatives=trainable)))

@@ -1,0 +1,89 @@
+"""JAX's tracing caches, and the comparisons that Python code makes of symbolic sizes."""
+
+import contextlib
+import functools
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any, NamedTuple
+
+import jax
+from jax._src import core, dispatch, util
+from jax._src.export.shape_poly import _DimExpr
+
+
+def forget_traces() -> None:
+    """Makes JAX run each Python function again, and so see what it closes over now.
+
+    Unlike `jax.clear_caches`, this spares the programs that `jax.jit` has compiled.
+    """
+    for cache in list(util._caches):
+        if cache is not dispatch.xla_primitive_callable:
+            cache.cache_clear()
+
+
+class Question(NamedTuple):
+    """Whether `size == 0`, or whether `size >= 0`."""
+
+    size: Any
+    is_equality: bool
+
+
+# Gets a question, JAX's answer and the frame that asks, and gives the answer to use.
+type Observer = Callable[[Question, bool, FrameType], bool]
+
+# The question behind each operator, and whether the result is the opposite of its answer.
+_OPERATORS: dict[str, tuple[Callable[..., Question], bool]] = {
+    "__eq__": (lambda a, b: Question(a - b, True), False),
+    "__ne__": (lambda a, b: Question(a - b, True), True),
+    "__ge__": (lambda a, b: Question(a - b, False), False),
+    "__lt__": (lambda a, b: Question(a - b, False), True),
+    "__le__": (lambda a, b: Question(b - a, False), False),
+    "__gt__": (lambda a, b: Question(b - a, False), True),
+    "__bool__": (lambda a: Question(a, True), True),
+}
+_patching = threading.RLock()
+
+
+@contextlib.contextmanager
+def observing_sizes(
+    observer: Observer, on_hash: Callable[[Any, FrameType], None]
+) -> Iterator[None]:
+    """Shows `observer` each comparison of a symbolic size that this thread makes outside JAX."""
+    thread = threading.get_ident()
+
+    def is_observed(caller: FrameType) -> bool:
+        module = caller.f_globals.get("__name__", "")
+        return not module.startswith(("jax.", "jax2tf.")) and threading.get_ident() == thread
+
+    def compare(name: str, original: Any, size: Any, *other: Any) -> bool:
+        result = original(size, *other) if original else True
+        caller = sys._getframe(1)
+        if not is_observed(caller) or not all(_is_comparable(size, value) for value in other):
+            return result
+        ask, is_opposite = _OPERATORS[name]
+        question = ask(size, *(int(x) if isinstance(x, float) else x for x in other))
+        return observer(question, result != is_opposite, caller) != is_opposite
+
+    def hashed(original: Any, size: Any) -> int:
+        if is_observed(caller := sys._getframe(1)):
+            on_hash(size, caller)
+        return original(size)
+
+    with _patching, contextlib.ExitStack() as stack:
+        for name in (*_OPERATORS, "__hash__"):
+            original = vars(_DimExpr).get(name)
+            if original:
+                stack.callback(setattr, _DimExpr, name, original)
+            else:
+                stack.callback(delattr, _DimExpr, name)
+            method = hashed if name == "__hash__" else functools.partial(compare, name)
+            setattr(_DimExpr, name, functools.partial(method, original))
+        yield
+
+
+def _is_comparable(size: Any, other: Any) -> bool:
+    if jax.export.is_symbolic_dim(other):
+        return other.scope is size.scope
+    return core.is_constant_dim(other) or (isinstance(other, float) and other.is_integer())
