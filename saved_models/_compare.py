@@ -11,7 +11,7 @@ from jax2tf._errors import VerificationError
 
 type Arrays = dict[str, np.ndarray]
 
-# By the bits of the least precise float that the program computes in.
+# By the least precise float that an output is computed in.
 TOLERANCES = {"float64": 1e-8, "float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
 # An element may be off by this many times what nudging the operands did to JAX's own value.
 _NOISE_MARGIN = 16
@@ -29,9 +29,29 @@ class Case:
     signature: str
     inputs: Arrays
     expected: Arrays
-    tolerance: float
-    # The further error allowed in outputs that rounding upsets. Any at all frees a discrete value.
+    # For each output, relative to an element plus the output's typical size.
+    tolerances: dict[str, float]
+    # The further, absolute error allowed. A discrete value that differs is off by 1.
     slack: Arrays = dataclasses.field(default_factory=dict)
+
+    def is_free(self, name: str) -> bool:
+        """Whether any value of this output is accepted."""
+        return name in self.slack and bool(np.isinf(self.slack[name]).all())
+
+
+def never_compared(cases: Iterable[Case]) -> list[tuple[str, str]]:
+    """The signatures' outputs about whose values these cases say nothing."""
+    compared: dict[tuple[str, str], bool] = {}
+    for case in cases:
+        for name, want in case.expected.items():
+            has_numbers = not is_inexact(want.dtype) or not want.size or np.isfinite(want).any()
+            key = case.signature, name
+            compared[key] = bool(compared.get(key) or (has_numbers and not case.is_free(name)))
+    return [key for key, is_compared in compared.items() if not is_compared]
+
+
+def has_nan(array: np.ndarray) -> bool:
+    return is_inexact(array.dtype) and bool(np.isnan(array).any())
 
 
 def is_inexact(dtype: Any) -> bool:
@@ -65,7 +85,7 @@ def wrong_elements(case: Case, name: str, got: np.ndarray) -> np.ndarray:
     allowed: Any = case.slack.get(name, 0.0)
     if is_inexact(want.dtype):
         sizes = magnitudes(want)
-        allowed = allowed + case.tolerance * (sizes + _typical(sizes))
+        allowed = allowed + case.tolerances[name] * (sizes + _typical(sizes))
     return distance(got, want) > allowed
 
 
@@ -84,15 +104,19 @@ def differing(case: Case, outputs: Mapping[str, np.ndarray]) -> list[str]:
 def check(case: Case, outputs: Mapping[str, np.ndarray], advice: str = "") -> float:
     """Returns the largest absolute error of the float outputs, or raises if an output is wrong."""
     for name in differing(case, outputs):
-        got, want = outputs[name], case.expected[name]
-        wrong = wrong_elements(case, name, got)
+        _check_output(case, name, outputs[name], advice)
+    return largest_error(case, outputs)
+
+
+def _check_output(case: Case, name: str, got: np.ndarray, advice: str) -> None:
+    want, wrong = case.expected[name], wrong_elements(case, name, got)
+    if wrong.any():
         worst = np.unravel_index(np.argmax(np.where(wrong, distance(got, want), -1)), wrong.shape)
         raise VerificationError(
             f"{_subject(case, name)} differs from JAX in {wrong.sum()} of {wrong.size} elements: "
             f"at {list(map(int, worst))} it is {got[worst]!s:.80}, where JAX gives "
             f"{want[worst]!s:.80}. {advice}".rstrip()
         )
-    return _largest_error(case, outputs)
 
 
 def check_reduced(
@@ -109,10 +133,10 @@ def check_reduced(
     shares: dict[tuple[str, str, bool], list[np.ndarray]] = {}
     for case, outputs in zip(cases, answers, strict=True):
         differing(case, outputs)
-        if case.slack:  # its outputs are random
-            continue
-        case.slack = {}
         for name, want in case.expected.items():
+            if name in case.slack:  # it is random, or the user has set its tolerance
+                _check_output(case, name, outputs[name], advice)
+                continue
             error = distance(outputs[name], want)
             case.slack[name] = np.asarray(4 * error.max(initial=not is_inexact(want.dtype)))
             if is_inexact(want.dtype):
@@ -126,11 +150,15 @@ def check_reduced(
                 f"{cause} ruins this model: output '{name}' of signature '{signature}' {damage}. "
                 + advice
             )
-    return list(map(_largest_error, cases, answers))
+    return list(map(largest_error, cases, answers))
 
 
-def _largest_error(case: Case, outputs: Mapping[str, np.ndarray]) -> float:
-    errors = [distance(outputs[n], w) for n, w in case.expected.items() if is_inexact(w.dtype)]
+def largest_error(case: Case, outputs: Mapping[str, np.ndarray]) -> float:
+    errors = [
+        distance(outputs[name], want)
+        for name, want in case.expected.items()
+        if is_inexact(want.dtype) and not case.is_free(name)
+    ]
     return max((float(e.max(initial=0, where=np.isfinite(e))) for e in errors), default=0.0)
 
 
@@ -146,7 +174,7 @@ def noise_slack(case: Case, names: Sequence[str], nudged: Iterable[Arrays]) -> A
     for name in names:
         if is_inexact(case.expected[name].dtype):
             # What is left after cancellation takes few values, so an element may not move.
-            floor = min(noise[name].max(initial=0), case.tolerance / 100)
+            floor = min(noise[name].max(initial=0), case.tolerances[name] / 100)
             noise[name] = np.maximum(noise[name], floor)
     return {name: np.asarray(_NOISE_MARGIN * moved) for name, moved in noise.items()}
 

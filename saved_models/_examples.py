@@ -1,28 +1,29 @@
 """The requests that a model is verified on: the user's own, or made-up ones of several sizes."""
 
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 import tensorflow as tf
 
-from jax2tf._compat.exports import explicit_constraints
-from jax2tf._compat.jaxprs import dimension_variables
 from jax2tf._errors import ShapeError
 from jax2tf._sizes import Sizes
 from jax2tf.saved_models._compare import Arrays
 from jax2tf.saved_models._folder import brief
 from jax2tf.saved_models._function import Function
 from jax2tf.saved_models._records import to_array
+from jax2tf.saved_models._size_search import SizeSearch
 from jax2tf.saved_models._stores import is_array
 
-# Each one costs a compilation in JAX, and is stored in the model.
+# Each one may cost a compilation in JAX.
 MAX_EXAMPLES = 1000
 # For a leading size, and for the first of the others. Unequal sizes show a confused axis.
 _PREFERRED_SIZES = ((1, 5), (3, 8))
-_USUAL_SIZES = (*range(1, 17), *(2**power for power in range(5, 13)))
-_MAX_SEARCH_STEPS = 40
+# The floats of each variety of made-up request. The first suits logarithms and roots, and the
+# second is normally distributed.
+_RANGES = ((0.1, 0.9), None, (1.1, 4), (10, 30), (1000, 3000), (-0.9, -0.1), (-30, -10))
 _IMAGE_DECODERS = {"DecodeImage", "DecodeJpeg", "DecodePng"}
 _IMAGE_SIZE = (240, 256)
 
@@ -31,7 +32,10 @@ def requests(function: Function) -> list[Arrays]:
     """At least two requests, of different batch sizes if the signature allows that."""
     examples = function.signature.examples
     if examples is None:
-        return [_generated(function, index) for index in range(len(_PREFERRED_SIZES))]
+        return [
+            made_up(function, _usual_shapes(function, *sizes), variety)
+            for variety, sizes in enumerate(_PREFERRED_SIZES)
+        ]
     if is_array(examples):
         raise TypeError("examples is an array, but must list whole requests. Pass [(x,)].")
     given = []
@@ -47,7 +51,8 @@ def requests(function: Function) -> list[Arrays]:
         if rows == 1 and len(given) > 1 and _shapes(given[0]) == _shapes(given[1]):
             for name in batched_inputs(function):
                 other[name][1:] = given[1][name]
-        given += [other] * is_accepted(function, other)
+        if is_accepted(function, other):
+            given.append(other)
     return given
 
 
@@ -144,25 +149,56 @@ def _as_array(value: Any, dtype: tf.DType, label: str) -> np.ndarray:
     return converted
 
 
-def _generated(function: Function, index: int) -> Arrays:
-    leading, other = _PREFERRED_SIZES[index]
-    rng = np.random.default_rng(index)
-    specs, avals = list(function.inputs.values()), function.input_avals
-    if function.preprocess:
-        shapes = [
-            [size if isinstance(size, int) else other if axis else leading for axis, size in dims]
-            for dims in (enumerate(aval.shape) for aval in avals)
-        ]
-    else:
-        sizes = Sizes(_choose_sizes(specs, avals, leading, other))
-        shapes = [sizes.shape(aval.shape) for aval in avals]
+def made_up(function: Function, shapes: Sequence[Sequence[int]], variety: int) -> Arrays:
+    """A request of these shapes that owes nothing to the user's data."""
+    rng = np.random.default_rng(variety)
     decodes = function.preprocess and function.preprocess.summary.op_types & _IMAGE_DECODERS
-    return {
-        spec.name: _images(rng, shape)
-        if decodes and spec.dtype == tf.string
-        else np.asarray(_values(rng, shape, spec.dtype, positive=not index))
-        for spec, shape in zip(specs, shapes)
-    }
+    request = {}
+    for (name, spec), shape in zip(function.inputs.items(), shapes):
+        if decodes and spec.dtype == tf.string:
+            request[name] = _images(rng, shape)
+        else:
+            request[name] = _values(rng, shape, spec.dtype, variety)
+    return request
+
+
+def in_other_ranges(function: Function, request: Arrays) -> Iterator[Arrays]:
+    """Made-up requests like this one, for functions that the usual values are no use to."""
+    for variety in range(len(_PREFERRED_SIZES), len(_RANGES)):
+        yield made_up(function, _shapes(request), variety)
+
+
+def stand_ins(function: Function, examples: Sequence[Arrays]) -> list[Arrays]:
+    """Made-up requests of the examples' shapes, or none if `preprocess` refuses them."""
+    distinct = list(dict.fromkeys(tuple(_shapes(request)) for request in examples))
+    if len(distinct) == 1:
+        distinct *= 2  # the second shows how the first changed the state
+    found: list[Arrays] = []
+    for index, shapes in enumerate(distinct):
+        candidates = [made_up(function, shapes, variety) for variety in (min(index, 1), 0)]
+        candidates.append({name: _blank(array) for name, array in candidates[0].items()})
+        found += itertools.islice((r for r in candidates if is_accepted(function, r)), 1)
+    return found
+
+
+def _blank(array: np.ndarray) -> np.ndarray:
+    return np.full_like(array, b"" if array.dtype.hasobject else 0)
+
+
+def _usual_shapes(function: Function, leading: int, other: int) -> list[list[int]]:
+    avals = function.input_avals
+    if function.preprocess:
+        is_open = jax.export.is_symbolic_dim
+        usual = lambda axis: other if axis else leading
+        return [[usual(i) if is_open(n) else n for i, n in enumerate(a.shape)] for a in avals]
+    static_shapes = [spec.shape for spec in function.inputs.values()]
+    values = SizeSearch(avals, static_shapes).near(leading, other)
+    if values is None:
+        raise ShapeError(
+            "found no input sizes that meet polymorphic_shapes and polymorphic_constraints. "
+            "Pass examples that do."
+        )
+    return [Sizes(values).shape(aval.shape) for aval in avals]
 
 
 def _images(rng: np.random.Generator, shape: Sequence[int]) -> np.ndarray:
@@ -174,70 +210,20 @@ def _images(rng: np.random.Generator, shape: Sequence[int]) -> np.ndarray:
     return files
 
 
-def _values(rng: np.random.Generator, shape: Sequence[int], dtype: tf.DType, positive: bool) -> Any:
-    """Small values, which suit indices and masks. Positive ones also suit logarithms and roots."""
+def _values(
+    rng: np.random.Generator, shape: Sequence[int], dtype: tf.DType, variety: int
+) -> np.ndarray:
+    """Integers are small, to suit indices and masks."""
     if dtype == tf.string:  # digits are numbers to a parser, and words to a tokenizer
         return np.asarray(rng.integers(1, 10, shape)).astype("S").astype(object)
     values: Any
     if dtype.is_bool:
         values = rng.random(shape) < 0.7
     elif dtype.is_integer:
-        values = rng.integers(positive, 256 if dtype == tf.uint8 else 3, shape)
+        values = rng.integers(variety != 1, 256 if dtype == tf.uint8 else 3, shape)
     else:
-        values = rng.uniform(0.1, 0.9, shape) if positive else rng.normal(size=shape)
+        bounds = _RANGES[variety]
+        values = rng.uniform(bounds[0], bounds[1], shape) if bounds else rng.normal(size=shape)
         if dtype.is_complex:
             values = values + 1j * rng.normal(size=shape)
     return np.asarray(values).astype(dtype.as_numpy_dtype)
-
-
-def _choose_sizes(
-    specs: Sequence[tf.TensorSpec], avals: Sequence[Any], leading: int, other: int
-) -> dict[str, int]:
-    """Values for the dimension variables that meet the constraints, close to the preferred ones."""
-    dims = [(axis, dim) for aval in avals for axis, dim in enumerate(aval.shape)]
-    dims = [(axis, dim) for axis, dim in dims if jax.export.is_symbolic_dim(dim)]
-    if not dims:
-        return {}
-    preferred: dict[str, int] = {}
-    for axis, dim in sorted(dims, key=lambda entry: entry[0] > 0):
-        for name in sorted(dimension_variables(dim) - preferred.keys()):
-            preferred[name] = other + len(preferred) if axis else leading
-    constraints = list(explicit_constraints(dims[0][1].scope))
-    conditions = [(difference, is_equality) for _, difference, is_equality in constraints]
-    for spec, aval in zip(specs, avals):
-        static = spec.shape if spec.shape.rank is not None else [None] * len(aval.shape)
-        conditions += [
-            (dim - 1, False) if size is None else (dim - size, True)
-            for dim, size in zip(aval.shape, static)
-        ]
-    return _satisfying(conditions, preferred)
-
-
-def _satisfying(
-    conditions: Sequence[tuple[Any, bool]], preferred: dict[str, int]
-) -> dict[str, int]:
-    """A local search for values that make each size 0, or at least 0 if its flag is false."""
-
-    def misses(values: Mapping[str, int]) -> np.ndarray:
-        found = [(int(Sizes(values).size(dim)), is_equality) for dim, is_equality in conditions]
-        return np.array([abs(n) if is_equality else max(-n, 0) for n, is_equality in found], float)
-
-    values, weights = preferred, np.ones(len(conditions))
-    for _ in range(_MAX_SEARCH_STEPS):
-        current = misses(values)
-        if not current.any():
-            return values
-        weights[current > 0] *= 2  # a condition that stays unmet comes to outweigh the others
-        steps = [sign * int(miss) for miss in current for sign in (1, -1)]
-        moves = [
-            (weights @ misses(values | {name: size}), abs(size - preferred[name]), name, size)
-            for name, value in values.items()
-            for size in {*_USUAL_SIZES, *(value + step for step in steps)}
-            if size > 0
-        ]
-        *_, name, size = min(moves)
-        values = values | {name: size}
-    raise ShapeError(
-        "found no input sizes that meet polymorphic_shapes and polymorphic_constraints. "
-        "Pass examples that do."
-    )

@@ -18,7 +18,7 @@ from jax2tf._errors import ModelError
 type StrPath = str | os.PathLike[str]
 
 # Raise it when a reader of the present format would misread the new one.
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 METADATA_FILE = "assets.extra/jax2tf.json"
 GRAPH_FILES = ("saved_model.pb", "saved_model.pbtxt")
 DEFAULT_SIGNATURE = tf.saved_model.DEFAULT_SERVING_SIGNATURE_DEF_KEY
@@ -34,10 +34,8 @@ _OBJECT_GRAPH_KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
 class SignatureMetadata:
     inputs: list[str]  # in the order of the function's flattened arguments
     outputs: list[str]
-    rows_independent: bool
     stateful: bool
-    largest_error: float | None  # None if TensorFlow draws random numbers
-    sensitive_outputs: list[str]  # those that JAX itself does not hold to the tolerance
+    largest_error: float | None  # None if no output was compared
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,6 +50,7 @@ class Metadata:
     batch_buckets: list[int]
     versions: dict[str, str]
     signatures: dict[str, SignatureMetadata]
+    warnings: list[str]
     format_version: int = FORMAT_VERSION
 
 
@@ -65,6 +64,11 @@ def local_path(path: StrPath) -> Path:
         raise ModelError(
             f"TensorFlow cannot read weights under '{text}', since it takes '[' for the start of "
             "a pattern. Use a path without square brackets."
+        )
+    if "\\" in text and os.sep != "\\":
+        raise ModelError(
+            f"TensorFlow cannot read weights under '{text}', since it takes a backslash for an "
+            "escape. Separate folders with '/'."
         )
     return Path(text).expanduser()
 
@@ -143,6 +147,8 @@ def read_metadata(path: StrPath) -> Metadata | None:
         return None
     try:
         fields = json.loads(file.read_bytes())
+        if fields["format_version"] == 1:
+            fields = _from_format_1(fields)
         if fields["format_version"] <= FORMAT_VERSION:
             signatures = {
                 name: _from_fields(SignatureMetadata, entry)
@@ -155,6 +161,26 @@ def read_metadata(path: StrPath) -> Metadata | None:
         f"'{path}' was written by a newer jax2tf: its metadata has format version "
         f"{fields['format_version']}, and this release reads up to {FORMAT_VERSION}. "
         "Upgrade jax2tf."
+    )
+
+
+def _from_format_1(fields: dict[str, Any]) -> dict[str, Any]:
+    """Its `rows_independent` came from samples, and is dropped."""
+    warnings = []
+    for name, facts in fields["signatures"].items():
+        warnings += [sensitive_warning(name, output) for output in facts["sensitive_outputs"]]
+        if facts["largest_error"] is None:
+            warnings.append(
+                f"signature '{name}' draws random numbers in TensorFlow, so only the shapes and "
+                "dtypes of its outputs were compared with JAX."
+            )
+    return fields | {"warnings": warnings, "format_version": 2}
+
+
+def sensitive_warning(signature: str, output: str) -> str:
+    return (
+        f"output '{output}' of signature '{signature}' differs from JAX, but only where JAX's own "
+        "value turns on rounding, or on the sign or order of eigenvectors."
     )
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from jax2tf._errors import ModelError
-from jax2tf.saved_models import _commands
+from jax2tf.saved_models import _commands, _row_facts
 from jax2tf.saved_models._commands import Tensor
 from jax2tf.saved_models._folder import (
     DEFAULT_SIGNATURE,
@@ -37,6 +37,7 @@ class SignatureReport:
     # These are None for a model that `save` did not write.
     rows_independent: bool | None = None
     stateful: bool | None = None
+    why_not_batched: str | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,11 +95,12 @@ class Report:
             facts.append(("Largest error", f"{self.largest_error:.2g} against JAX{precision}"))
         lines = [f"SavedModel {self.path}", *(f"  {name + ':':15}{text}" for name, text in facts)]
         for name, signature in self.signatures.items():
-            lines.append(
-                f"Signature {name}" + " (each call changes its state)" * bool(signature.stateful)
-            )
+            state = " (each call changes its state)" if signature.stateful else ""
+            lines.append(f"Signature {name}{state}")
             lines += [f"  input   {key}: {tensor}" for key, tensor in signature.inputs.items()]
             lines += [f"  output  {key}: {tensor}" for key, tensor in signature.outputs.items()]
+            if signature.why_not_batched:
+                lines.append(f"  requests must not share a batch: {signature.why_not_batched}")
         servers = self.commands
         query = servers.pop("curl", None)
         lines += ["Serve it with one of", *(f"  {command}" for command in servers.values())]
@@ -116,8 +118,9 @@ def inspect(path: StrPath) -> Report:
     metadata = read_metadata(folder)
     signatures = dict(_signatures(graph, metadata))
     needs_xla = any(node.op == XLA_OP for node in reachable_nodes(graph.graph_def))
-    flags = [_commands.XLA_FLAG] * needs_xla
-    if (folder / BATCHING_FILE).exists():
+    flags = [_commands.XLA_FLAG] if needs_xla else []
+    may_batch = not any(signature.why_not_batched for signature in signatures.values())
+    if may_batch and (folder / BATCHING_FILE).exists():
         flags += _commands.BATCHING_FLAGS
     errors = [s.largest_error for s in metadata.signatures.values()] if metadata else []
     weights, trainable = _weights(graph)
@@ -141,14 +144,14 @@ def inspect(path: StrPath) -> Report:
 
 def _signatures(graph: Any, metadata: Metadata | None) -> Iterator[tuple[str, SignatureReport]]:
     known = metadata.signatures if metadata else {}
+    reasons = _row_facts.read(graph)
     for name, definition in sorted(graph.signature_def.items()):
         if name.startswith(("__", DRY_RUN_PREFIX)) and name not in known:
             continue
         inputs, outputs = _tensors(definition.inputs), _tensors(definition.outputs)
-        if facts := known.get(name):
-            yield name, SignatureReport(inputs, outputs, facts.rows_independent, facts.stateful)
-        else:
-            yield name, SignatureReport(inputs, outputs)
+        independent = reasons[name] is None if reasons else None
+        stateful = known[name].stateful if name in known else None
+        yield name, SignatureReport(inputs, outputs, independent, stateful, reasons.get(name))
 
 
 def _tensors(infos: Mapping[str, Any]) -> dict[str, Tensor]:
@@ -188,17 +191,10 @@ def _warnings(
                     f"'{key}' of signature '{name}' is {tensor.dtype}, which REST cannot carry. "
                     "Use gRPC, or cast it in preprocess or postprocess."
                 )
-    for name, facts in metadata.signatures.items() if metadata else ():
-        for output in facts.sensitive_outputs:
-            yield (
-                f"output '{output}' of signature '{name}' differs from JAX, but only where JAX's "
-                "own value turns on rounding, or on the sign or order of eigenvectors."
-            )
-        if facts.largest_error is None:
-            yield (
-                f"signature '{name}' draws random numbers in TensorFlow, so only the shapes and "
-                "dtypes of its outputs were compared with JAX."
-            )
+    if metadata:
+        yield from metadata.warnings
+        if metadata.batch_buckets and any(s.why_not_batched for s in signatures.values()):
+            yield "batch_buckets was accepted on samples, without a proof. Save the model again."
 
 
 def _request(folder: Path, signatures: Mapping[str, SignatureReport]) -> _commands.Request | None:

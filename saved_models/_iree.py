@@ -17,6 +17,7 @@ from jax2tf.saved_models._folder import StrPath, brief
 from jax2tf.saved_models._function import Function
 from jax2tf.saved_models._model_file import FileReport, ModelFile
 from jax2tf.saved_models._publish import publishing_file
+from jax2tf.saved_models._reference import Tolerance
 from jax2tf.saved_models._signature import Signature
 
 # IREE compiles the ops that this TensorFlow reads: no sharding dialect and no composites.
@@ -39,6 +40,7 @@ def save_iree(
     *,
     polymorphic_shapes: Any = None,
     polymorphic_constraints: Sequence[str] = (),
+    tolerance: Tolerance = None,
     cpu: str = "generic",
 ) -> FileReport:
     """Compiles a JAX function to a `.vmfb` file that was checked against `jax.jit`.
@@ -53,6 +55,7 @@ def save_iree(
       examples: argument tuples to check the model on. By default they are made up.
       polymorphic_shapes: as in `save`.
       polymorphic_constraints: as in `save`.
+      tolerance: as in `save`.
       cpu: "generic" runs on any CPU of this architecture; "host" is faster, and needs this one's
         instructions.
     """
@@ -68,13 +71,13 @@ def save_iree(
         examples=examples,
     )
     with publishing_file(path) as draft:
-        model = ModelFile("IREE", signature)
+        model = ModelFile("IREE", signature, tolerance)
         content = _compile(compiler, model.function, cpu)
         main = runtime.load_vm_flatbuffer(content, driver="local-task").main
         answers = [_answer(main, model.function, request) for request in model.requests]
-        _, errors = model.reference.check(answers)
+        passed = model.reference.check(answers)
         draft.write_bytes(content)
-    return model.report(path, content, errors)
+    return model.report(path, content, passed)
 
 
 def _export(function: Function) -> bytes:

@@ -9,12 +9,11 @@ import tensorflow as tf
 
 from jax2tf._dtypes import to_tf
 from jax2tf._errors import ConversionError
-from jax2tf.saved_models import _examples
 from jax2tf.saved_models._commands import Tensor
 from jax2tf.saved_models._folder import DEFAULT_SIGNATURE, StrPath
 from jax2tf.saved_models._function import Function
 from jax2tf.saved_models._inspect import readable_size
-from jax2tf.saved_models._reference import Reference
+from jax2tf.saved_models._reference import Passed, Reference, Tolerance
 from jax2tf.saved_models._signature import Signature
 
 
@@ -36,6 +35,7 @@ class FileReport:
     outputs: dict[str, Tensor]
     size: int
     largest_error: float
+    warnings: list[str]
     quantize: str | None = None
     ops: Mapping[str, int] = dataclasses.field(default_factory=dict)
 
@@ -52,6 +52,7 @@ class FileReport:
                 *(f"  {name + ':':15}{text}" for name, text in facts.items() if text),
                 *(f"  input   {name}: {tensor}" for name, tensor in self.inputs.items()),
                 *(f"  output  {name}: {tensor}" for name, tensor in self.outputs.items()),
+                *(f"Warning: {text}" for text in self.warnings),
             ]
         )
 
@@ -59,12 +60,12 @@ class FileReport:
 class ModelFile:
     """A pure function with its weights, and the requests that its file must answer as JAX does."""
 
-    def __init__(self, runtime: str, signature: Signature) -> None:
+    def __init__(self, runtime: str, signature: Signature, tolerance: Tolerance) -> None:
         self.runtime = runtime
         self.function = function = Function(DEFAULT_SIGNATURE, signature)
         self._check_portable()
-        self.requests = _examples.requests(function)
-        self.reference = Reference([(function, request) for request in self.requests])
+        self.reference = Reference([function], tolerance)
+        self.requests = self.reference.requests(function)
 
     def _check_portable(self) -> None:
         function = self.function
@@ -87,11 +88,12 @@ class ModelFile:
                     f"Declare it as {aval.dtype}, or set jax_enable_x64."
                 )
 
-    def report(self, path: StrPath, content: bytes, errors: list[float]) -> FileReport:
+    def report(self, path: StrPath, content: bytes, passed: Passed) -> FileReport:
         def described(spec: tf.TensorSpec) -> Tensor:
             return Tensor(spec.dtype.name, tuple(spec.shape))
 
         function = self.function
         inputs = {name: described(spec) for name, spec in function.inputs.items()}
         outputs = dict(zip(function.outputs, map(described, jax.tree.leaves(function.results))))
-        return FileReport(Path(path), self.runtime, inputs, outputs, len(content), max(errors))
+        facts = inputs, outputs, len(content), max(passed.errors), passed.warnings
+        return FileReport(Path(path), self.runtime, *facts)

@@ -27,7 +27,8 @@ def write_cases(path: Path, cases: Iterable[Case]) -> None:
         example = tf.train.Example()
         features = example.features.feature
         features["signature"].bytes_list.value.append(case.signature.encode())
-        features["tolerance"].float_list.value.append(case.tolerance)
+        for name, tolerance in case.tolerances.items():
+            features[f"tolerances/{name}"].float_list.value.append(tolerance)
         for field in _ARRAY_FIELDS:
             for name, array in getattr(case, field).items():
                 features[f"{field}/{name}"].bytes_list.value.append(_serialize(array))
@@ -42,7 +43,7 @@ def read_cases(path: StrPath) -> list[Case]:
     if not file.exists():
         raise ModelError(
             f"'{path}' has no stored examples: {EXAMPLES_FILE} is missing. Only jax2tf.save "
-            "writes them."
+            "writes them, and `jax2tf inspect` says why if it did not."
         )
     try:
         cases = [_decode(record.numpy()) for record in tf.data.TFRecordDataset(str(file))]
@@ -81,13 +82,17 @@ def write_batching_parameters(path: Path, buckets: Sequence[int]) -> None:
 def _decode(record: bytes) -> Case:
     features = tf.train.Example.FromString(record).features.feature
     signature = features["signature"].bytes_list.value[0].decode()
-    case = Case(signature, {}, {}, features["tolerance"].float_list.value[0])
+    case = Case(signature, {}, {}, {})
     for key in sorted(features):
         field, _, name = key.partition("/")
         if field in _ARRAY_FIELDS:
             serialized = features[key].bytes_list.value[0]
             dtype = tf.as_dtype(tensor_pb2.TensorProto.FromString(serialized).dtype)
             getattr(case, field)[name] = to_array(tf.io.parse_tensor(serialized, dtype))
+    for name in case.expected:
+        # Format 1 has one tolerance for all outputs.
+        key = "tolerance" if "tolerance" in features else f"tolerances/{name}"
+        case.tolerances[name] = features[key].float_list.value[0]
     return case
 
 
@@ -115,6 +120,9 @@ def _field(number: int, payload: bytes) -> bytes:
 
 
 def _write_records(file: Path, records: Iterable[bytes]) -> None:
+    records = list(records)
+    if not records:
+        return
     file.parent.mkdir(exist_ok=True)
     with tf.io.TFRecordWriter(str(file)) as writer:
         for record in records:

@@ -11,9 +11,8 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
-from jax2tf._jaxprs import equations
 from jax2tf._rerun import rerun
-from jax2tf.saved_models._compare import TOLERANCES, is_inexact
+from jax2tf.saved_models._compare import is_inexact
 
 # A nudge is this share of the tolerance: a few units in the last place of a float32.
 _NUDGE = 1 / 200
@@ -24,26 +23,20 @@ _APPROXIMATED = (
 )
 
 
-def tolerance(jaxpr: core.Jaxpr) -> float:
-    """The relative error to expect, from the least precise float that the program computes in."""
-    avals = [*jaxpr.in_avals, *(var.aval for eqn in equations(jaxpr) for var in eqn.outvars)]
-    dtypes = {getattr(aval, "dtype", None) for aval in avals}
-    floats = [dtype for dtype in dtypes if isinstance(dtype, np.dtype) and is_inexact(dtype)]
-    names = [ml_dtypes.finfo(dtype).dtype.name for dtype in floats]
-    loosest = max(TOLERANCES.values())
-    return max((TOLERANCES.get(name, loosest) for name in names), default=TOLERANCES["float32"])
-
-
 def nudged(array: np.ndarray, tolerance: float, rng: np.random.Generator) -> np.ndarray:
     if not is_inexact(array.dtype):
         return array
     size = _nudge(array.dtype, tolerance)
+    if size > tolerance:  # a narrow weight is the same on both sides, and excuses nothing
+        return array
     factors = np.array([1 - size, 1, 1 + size]).astype(array.dtype)
     with np.errstate(all="ignore"):
         return np.asarray(array * factors[rng.integers(3, size=array.shape, dtype=np.uint8)])
 
 
-def run_roughly(jaxpr: core.Jaxpr, tolerance: float, seed: Any, *args: Any) -> list[Any]:
+def run_roughly(
+    jaxpr: core.Jaxpr, tolerance: float, seed: Any, consts: Any, *args: Any
+) -> list[Any]:
     """Evaluates `jaxpr` with other last places, and other signs where JAX leaves those open."""
     frequency = 1e4 * jnp.sqrt(jnp.float32(seed + 1))
     forms: dict[str, Any] = {
@@ -51,7 +44,12 @@ def run_roughly(jaxpr: core.Jaxpr, tolerance: float, seed: Any, *args: Any) -> l
     }
     for name, form in {"eigh": _eigh, "eig": _eig, "svd": _svd}.items():
         forms[name] = functools.partial(form, frequency)
-    return rerun(jaxpr, args, forms)
+    return rerun(opened(jaxpr, consts, args), [*consts, *args], forms)
+
+
+def opened(jaxpr: core.Jaxpr, consts: Any, args: Any) -> core.Jaxpr:
+    """The jaxpr with its constants as its first arguments."""
+    return jax.make_jaxpr(functools.partial(jax.core.eval_jaxpr, jaxpr))(consts, *args)
 
 
 def _nudge(dtype: Any, tolerance: float) -> float:

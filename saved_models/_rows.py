@@ -10,9 +10,7 @@ import tensorflow as tf
 
 from jax2tf._compat.exports import explicit_constraints
 from jax2tf._compat.jaxprs import dimension_variables
-from jax2tf._errors import VerificationError
-from jax2tf.saved_models._compare import Arrays, Case, differing
-from jax2tf.saved_models._examples import batched_inputs, is_accepted, row_count
+from jax2tf.saved_models._examples import batched_inputs
 from jax2tf.saved_models._function import Function
 from jax2tf.saved_models._independence import jax_program, tf_graph
 from jax2tf.saved_models._independence.facts import SHARED, Fact, Mixed, Rows, first_mixed
@@ -73,40 +71,6 @@ def mixing_in_program(function: Function) -> str | None:
             return fact.explain()
         if fact != Rows(0):
             return f"output '{name}' does not have one row for each row of the inputs"
-    return None
-
-
-def mixing_in_answers(
-    function: Function, cases: Sequence[Case], predict: Callable[[str, Arrays], Arrays]
-) -> str | None:
-    """Why rows depend on each other, if one gets another answer when it is sent alone."""
-    batched = batched_inputs(function)
-    varied = [
-        case
-        for case in cases
-        if (row_count(function, case.inputs) or 0) > 1
-        and any(np.any(case.inputs[name] != case.inputs[name][:1]) for name in batched)
-    ]
-    if not varied:
-        return "that is unknown, since no example has two different rows"
-    case = varied[-1]
-    rows = len(case.inputs[batched[0]])
-    if any(array.shape[:1] != (rows,) for array in case.expected.values()):
-        return "its examples do not give one row of each output for each row of the inputs"
-    for index in sorted({0, 1, rows - 1}):
-        row = slice(index, index + 1)
-        inputs = {name: x[row] if name in batched else x for name, x in case.inputs.items()}
-        if not is_accepted(function, inputs):
-            return "it does not take a batch of one row"
-        expected = {name: array[row] for name, array in case.expected.items()}
-        slack = {name: x[row] if x.ndim else x for name, x in case.slack.items()}
-        alone = Case(case.signature, inputs, expected, case.tolerance, slack)
-        try:
-            if not differing(alone, predict(case.signature, inputs)):
-                continue
-        except VerificationError:  # another shape
-            pass
-        return f"row {index} of an example gets another answer when it is sent alone"
     return None
 
 

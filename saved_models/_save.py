@@ -2,8 +2,6 @@
 
 import dataclasses
 import itertools
-import math
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,11 +14,10 @@ from tqdm import tqdm
 from jax2tf._errors import ConversionError, ModelError, VerificationError
 from jax2tf._jaxprs import equations
 from jax2tf._xla import Target
-from jax2tf.saved_models import _examples, _records, _rows
-from jax2tf.saved_models._compare import Case, check_reduced
+from jax2tf.saved_models import _examples, _records, _row_facts, _rows
+from jax2tf.saved_models._checks import Checked, Checks
 from jax2tf.saved_models._folder import (
     DEFAULT_SIGNATURE,
-    DRY_RUN_PREFIX,
     Metadata,
     SignatureMetadata,
     StrPath,
@@ -30,14 +27,12 @@ from jax2tf.saved_models._function import Function
 from jax2tf.saved_models._inspect import Report, inspect
 from jax2tf.saved_models._memory import release, without_full_collections
 from jax2tf.saved_models._publish import Version, check_target, publishing
-from jax2tf.saved_models._reference import Reference
+from jax2tf.saved_models._reference import Tolerance
 from jax2tf.saved_models._signature import Signature, check_name
-from jax2tf.saved_models._verify import Predict, loaded
 from jax2tf.saved_models._writer import Settings, write
 
 _BACKENDS = ("auto", "tf", "xla", "fastest")
 _DEFAULT_PLATFORMS = ("cpu", "cuda")
-_TIMING_SECONDS = 0.1
 
 
 def save(
@@ -51,11 +46,14 @@ def save(
     preprocess: Callable[..., Any] | None = None,
     postprocess: Callable[[Any], Any] | None = None,
     examples: Any = None,
+    store_examples: bool = False,
+    tolerance: Tolerance = None,
     backend: str = "auto",
     precision: str | None = None,
     trainable: bool = False,
     version: Version = None,
     batch_buckets: Sequence[int] | None = None,
+    independent_rows: bool | None = None,
     min_tf_version: str = "2.18",
     platforms: Sequence[str] | None = None,
 ) -> Report:
@@ -73,14 +71,19 @@ def save(
       polymorphic_constraints: facts about those sizes, such as "length <= 512".
       preprocess: a TensorFlow function from the inputs to the argument, or the tuple of them.
       postprocess: a TensorFlow function from the result of `fn` to the outputs.
-      examples: argument tuples for verification and warm-up. They are stored in the model. By
-        default they are made up.
+      examples: argument tuples to verify the model on. By default they are made up.
+      store_examples: ships `examples` in the model, for `jax2tf verify` and warm-up. By default it
+        holds only made-up inputs of their shapes.
+      tolerance: the largest absolute error to accept in the float outputs, or a dict of them by
+        the outputs' names. By default it follows from the precision of each output.
       backend: "auto" for plain ops, with XLA only where there are none; "tf" for plain ops alone;
         "xla" for one XlaCallModule; or "fastest", to time "auto" and "xla" and keep the better.
       precision: "bfloat16" runs matrix products and convolutions in that type.
       trainable: keeps the original weights and JAX's gradient, for fine-tuning in TensorFlow.
       version: a number or "next", to add a version under the TF Serving base path `path`.
       batch_buckets: the batch sizes to warm up and, where XLA runs, to pad each batch to.
+      independent_rows: True if no row of a batch influences another, though `save` cannot prove
+        it. False keeps requests out of each other's batches.
       min_tf_version: the oldest TensorFlow that must run the model, from "2.15" up.
       platforms: what to compile for besides "cpu", of "cuda", "rocm" and "tpu". By default, XLA
         programs cover "cuda".
@@ -97,6 +100,7 @@ def save(
         preprocess=preprocess,
         postprocess=postprocess,
         examples=examples,
+        independent_rows=independent_rows,
     )
     signatures = _signatures(own)
     target = Target(min_tf_version, _DEFAULT_PLATFORMS if platforms is None else platforms)
@@ -117,7 +121,7 @@ def save(
 
         functions = [Function(n, s, trainable=settings.trainable) for n, s in signatures.items()]
         step("Running the examples in JAX")
-        export = _Export(functions, settings, step)
+        export = _Export(functions, settings, Checks(functions, tolerance, store_examples), step)
         with publishing(path, version) as draft:
             export.write_best(draft.path, candidates)
             report = inspect(draft.path)
@@ -193,40 +197,49 @@ def _candidates(
     return candidates
 
 
+def _why_rows_stay_apart(function: Function, buckets: Sequence[int]) -> str | None:
+    """Why requests to this signature may be neither joined nor padded, if they may not."""
+    claim = function.signature.independent_rows
+    if claim is None:
+        reason = _rows.mixing_in_program(function)
+    elif not claim:
+        reason = "independent_rows is False"
+    elif function.is_stateful or _rows.batch_size(function) is None:
+        raise ModelError(
+            f"independent_rows is True, but in signature '{function.name}', "
+            f"{_rows.mixing_in_program(function)}. Leave independent_rows out."
+        )
+    else:
+        reason = None
+    if reason and buckets:
+        raise ModelError(
+            f"batch_buckets needs rows that do not influence each other, but in signature "
+            f"'{function.name}', {reason}. Leave batch_buckets out, or pass independent_rows=True "
+            "if you know better."
+        )
+    return reason
+
+
 @dataclasses.dataclass
 class _Outcome:
     """A model that was written and has passed."""
 
     folder: Path
     regions: list[str]
-    cases: list[Case]
-    errors: list[float]
-    mixing: dict[str, str | None]
-    seconds: float
+    checked: Checked
 
 
 class _Export:
     def __init__(
-        self, functions: list[Function], settings: Settings, step: Callable[[str], None]
+        self,
+        functions: list[Function],
+        settings: Settings,
+        checks: Checks,
+        step: Callable[[str], None],
     ) -> None:
-        self._functions, self._settings, self._step = functions, settings, step
-        self._mixing = {function.name: _rows.mixing_in_program(function) for function in functions}
-        self._check_buckets(self._mixing)
-        requests = {function: _examples.requests(function) for function in functions}
-        self._reference = Reference([(f, request) for f in functions for request in requests[f]])
-        self._warmup = [
-            (DRY_RUN_PREFIX + f.name if f.is_stateful else f.name, request)
-            for f in functions
-            for request in _examples.for_warmup(f, requests[f], settings.batch_buckets)
-        ]
-
-    def _check_buckets(self, mixing: Mapping[str, str | None]) -> None:
-        for name, reason in mixing.items():
-            if reason and self._settings.batch_buckets:
-                raise ModelError(
-                    f"batch_buckets needs rows that do not influence each other, but in signature "
-                    f"'{name}', {reason}. Leave batch_buckets out."
-                )
+        self._functions, self._settings = functions, settings
+        self._checks, self._step = checks, step
+        self._rows = {f.name: _why_rows_stay_apart(f, settings.batch_buckets) for f in functions}
 
     def write_best(self, path: Path, candidates: Mapping[str, str]) -> None:
         outcomes, failures = {}, {}
@@ -237,14 +250,13 @@ class _Export:
                 failures[backend] = error
         if not outcomes:
             raise next(iter(failures.values()))
-        backend = min(outcomes, key=lambda name: outcomes[name].seconds)
+        backend = min(outcomes, key=lambda name: outcomes[name].checked.seconds)
         best = outcomes[backend]
         reason = candidates[backend]
         if len(candidates) > 1:
-            times = [f"{name} took {1e3 * one.seconds:.3g} ms" for name, one in outcomes.items()]
-            reason = "on the examples, " + " and ".join(
-                [*times, *(f"{n} failed" for n in failures)]
-            )
+            results = [f"{n} took {1e3 * o.checked.seconds:.3g} ms" for n, o in outcomes.items()]
+            results += [f"{name} failed" for name in failures]
+            reason = "on the examples, " + " and ".join(results)
         best.folder.replace(path)
         self._write_records(path, backend, reason, best)
 
@@ -253,32 +265,15 @@ class _Export:
         release(self._functions)
         settings = dataclasses.replace(self._settings, backend=backend)
         regions = write(folder, self._functions, settings)
+        _row_facts.write(folder, self._rows)
         release(self._functions)
         self._step("Comparing it with JAX")
-        with loaded(folder) as predict:
-            cases = self._reference.cases()
-            answers = [predict(case.signature, case.inputs) for case in cases]
-            if settings.precision:
-                errors = check_reduced(cases, answers, f'precision="{settings.precision}"')
-            else:
-                advice = "" if backend == "xla" else 'backend="xla" runs JAX\'s own program.'
-                cases, errors = self._reference.check(answers, advice)
-            mixing = {
-                f.name: self._mixing[f.name]
-                or _rows.mixing_in_answers(f, [c for c in cases if c.signature == f.name], predict)
-                for f in self._functions
-            }
-            self._check_buckets(mixing)
-            for name, request in self._warmup:
-                if settings.batch_buckets or name.startswith(DRY_RUN_PREFIX):
-                    predict(name, request)
-            seconds = sum(_best_time(predict, case) for case in cases) if timed else 0
-        return _Outcome(folder, regions, cases, errors, mixing, seconds)
+        return _Outcome(folder, regions, self._checks.run(folder, settings, timed=timed))
 
     def _write_records(self, path: Path, backend: str, reason: str, outcome: _Outcome) -> None:
-        settings = self._settings
-        _records.write_cases(path, outcome.cases)
-        _records.write_warmup(path, self._warmup)
+        settings, checked = self._settings, outcome.checked
+        _records.write_cases(path, checked.stored)
+        _records.write_warmup(path, checked.warmup)
         if settings.batch_buckets and all(map(_rows.suits_server_batching, self._functions)):
             _records.write_batching_parameters(path, settings.batch_buckets)
         if backend == "auto":
@@ -292,7 +287,13 @@ class _Export:
             min_tf_version=settings.target.reader.name,
             batch_buckets=list(settings.batch_buckets),
             versions={"jax": jax.__version__, "tensorflow": tf.__version__},
-            signatures={f.name: self._describe(f, outcome) for f in self._functions},
+            signatures={
+                f.name: SignatureMetadata(
+                    list(f.inputs), f.outputs, f.is_stateful, checked.largest_errors[f.name]
+                )
+                for f in self._functions
+            },
+            warnings=checked.warnings,
         )
         write_metadata(path, metadata)
 
@@ -305,24 +306,3 @@ class _Export:
         if used & {"scan", "while"} and not self._settings.precision:
             reason += '; if its loops are of small ops, backend="fastest" may be quicker'
         return reason
-
-    def _describe(self, function: Function, outcome: _Outcome) -> SignatureMetadata:
-        own = [i for i, case in enumerate(outcome.cases) if case.signature == function.name]
-        is_exact = not (self._settings.precision or function.is_random)
-        return SignatureMetadata(
-            inputs=list(function.inputs),
-            outputs=function.outputs,
-            rows_independent=not outcome.mixing[function.name],
-            stateful=function.is_stateful,
-            largest_error=None if function.is_random else max(outcome.errors[i] for i in own),
-            sensitive_outputs=sorted({n for i in own for n in outcome.cases[i].slack if is_exact}),
-        )
-
-
-def _best_time(predict: Predict, case: Case) -> float:
-    best, runs, deadline = math.inf, 0, time.perf_counter() + _TIMING_SECONDS
-    while runs < 3 or time.perf_counter() < deadline:
-        start = time.perf_counter()
-        predict(case.signature, case.inputs)
-        best, runs = min(best, time.perf_counter() - start), runs + 1
-    return best

@@ -20,6 +20,7 @@ from jax2tf.saved_models._compare import Arrays, check_reduced
 from jax2tf.saved_models._folder import StrPath, brief
 from jax2tf.saved_models._model_file import FileReport, ModelFile
 from jax2tf.saved_models._publish import publishing_file
+from jax2tf.saved_models._reference import Tolerance
 from jax2tf.saved_models._signature import Signature
 
 # Each quantization, and what to try if it ruins a model.
@@ -44,6 +45,7 @@ def save_tflite(
     *,
     polymorphic_shapes: Any = None,
     polymorphic_constraints: Sequence[str] = (),
+    tolerance: Tolerance = None,
 ) -> FileReport:
     """Writes a JAX function as a TFLite file of builtin ops that was checked against `jax.jit`.
 
@@ -57,6 +59,7 @@ def save_tflite(
       examples: argument tuples to check the model on. By default they are made up.
       polymorphic_shapes: as in `save`.
       polymorphic_constraints: as in `save`.
+      tolerance: as in `save`.
     """
     if quantize not in (None, *_QUANTIZATIONS):
         raise ValueError(
@@ -74,20 +77,21 @@ def save_tflite(
         examples=examples,
     )
     with publishing_file(path) as draft:
-        model = ModelFile("TFLite", signature)
+        model = ModelFile("TFLite", signature, tolerance)
         graph = _Graph(model)
         # A quantized model is allowed errors, which could hide a wrong conversion.
         content = graph.convert(None)
-        _, errors = model.reference.check(graph.answers(content))
+        passed = model.reference.check(graph.answers(content))
         if quantize:
             content = graph.convert(quantize)
             cause, advice = f'quantize="{quantize}"', _QUANTIZATIONS[quantize]
             errors = check_reduced(
                 model.reference.cases(), graph.answers(content), cause, advice, _RUINOUS_ERROR
             )
+            passed = passed._replace(errors=errors)
         draft.write_bytes(content)
     ops = dict(collections.Counter(op.name for op in _operators(content)).most_common())
-    return dataclasses.replace(model.report(path, content, errors), quantize=quantize, ops=ops)
+    return dataclasses.replace(model.report(path, content, passed), quantize=quantize, ops=ops)
 
 
 class _Graph:

@@ -10,8 +10,14 @@ import tensorflow as tf
 
 from jax2tf._compat.sessions import Runner, load_session
 from jax2tf._errors import VerificationError
-from jax2tf.saved_models._compare import Arrays, check
-from jax2tf.saved_models._folder import StrPath, brief, explain_load_errors, local_path
+from jax2tf.saved_models._compare import Arrays, check, never_compared
+from jax2tf.saved_models._folder import (
+    StrPath,
+    brief,
+    explain_load_errors,
+    local_path,
+    read_metadata,
+)
 from jax2tf.saved_models._records import read_cases
 
 type Predict = Callable[[str, Arrays], Arrays]
@@ -22,12 +28,22 @@ class Verification:
     path: Path
     examples: int
     largest_error: float
+    unchecked: list[str]  # the outputs whose values were not compared, as "signature/output"
+    checked: bool  # whether any was
 
     def __str__(self) -> str:
-        return (
-            f"{self.path} is verified: {self.examples} stored examples give JAX's values on "
-            f"TensorFlow {tf.__version__} (largest error {self.largest_error:.2g})."
+        runtime = f"TensorFlow {tf.__version__}"
+        if not self.checked:
+            return f"{self.path} runs on {runtime}, but no output's values could be compared."
+        result = (
+            f"{self.examples} stored examples give JAX's values on {runtime} "
+            f"(largest error {self.largest_error:.2g})"
         )
+        if self.unchecked:
+            return (
+                f"{self.path}: {result}, but these were not compared: {', '.join(self.unchecked)}."
+            )
+        return f"{self.path} is verified: {result}."
 
 
 def verify(path: StrPath) -> Verification:
@@ -36,7 +52,12 @@ def verify(path: StrPath) -> Verification:
     with loaded(folder) as predict:
         cases = read_cases(folder)
         errors = [check(case, predict(case.signature, case.inputs)) for case in cases]
-    return Verification(folder, len(cases), max(errors))
+    outputs = {(case.signature, name) for case in cases for name in case.expected}
+    unchecked = never_compared(cases)
+    names = [f"{signature}/{name}" for signature, name in unchecked]
+    if metadata := read_metadata(folder):
+        names += sorted(metadata.signatures.keys() - {case.signature for case in cases})
+    return Verification(folder, len(cases), max(errors), names, len(unchecked) < len(outputs))
 
 
 @contextlib.contextmanager

@@ -20,7 +20,7 @@ ARGUMENTS = ("SOURCE", "PATH")
 
 _REFERENCES = {
     "params": "A reference to weights, which are passed as the first argument.",
-    "examples": "A reference to argument tuples, for verification and warm-up.",
+    "examples": "A reference to argument tuples, to verify the model on.",
     "preprocess": "A reference to a TensorFlow function that runs first.",
     "postprocess": "A reference to a TensorFlow function that runs last.",
 }
@@ -28,6 +28,7 @@ _REFERENCES = {
 _PLAIN = (
     *("backend", "precision", "min_tf_version", "platforms", "trainable"),
     *("polymorphic_shapes", "polymorphic_constraints"),
+    *("store_examples", "tolerance", "independent_rows"),
 )
 
 
@@ -56,6 +57,12 @@ def define(flags: absl.FlagValues) -> None:
     absl.DEFINE_list("batch_buckets", None, text, flag_values=flags)
     text = "Keep the original weights and a gradient, for fine-tuning."
     absl.DEFINE_bool("trainable", False, text, flag_values=flags)
+    text = "Ship the examples in the model. By default it holds made-up inputs of their shapes."
+    absl.DEFINE_bool("store_examples", False, text, flag_values=flags)
+    text = "The largest absolute error to accept in a float output."
+    absl.DEFINE_float("tolerance", None, text, lower_bound=0, flag_values=flags)
+    text = "No row of a batch influences another, even if that cannot be proved."
+    absl.DEFINE_bool("independent_rows", None, text, flag_values=flags)
 
 
 def run(flags: absl.FlagValues, source: str, path: str) -> None:

@@ -36,7 +36,8 @@ class Loader:
         )
 
     def __call__(self, path: Path) -> Servable:
-        servable = Servable(path, self._batching_for(path), self._session_config)
+        batching, trust = self._batching_for(path), self._options.batch_without_proof
+        servable = Servable(path, batching, self._session_config, trust_unmarked=trust)
         if self._options.enable_model_warmup:
             try:
                 for endpoint, inputs in warmup_requests(servable):

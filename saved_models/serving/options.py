@@ -18,7 +18,7 @@ def _setting(default: Any, text: str, least: float | None = None, most: float | 
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """Names and defaults are TF Serving's, except for `host` and the two limits."""
+    """Names and defaults are TF Serving's, but for `host`, `batch_without_proof` and two limits."""
 
     model_name: str = _setting("default", "The name that clients ask for.")
     model_base_path: str = _setting("", "A folder that holds one numbered folder per version.")
@@ -39,6 +39,9 @@ class Options:
     batching_parameters_file: str = _setting("", "A text BatchingParameters for every model.")
     enable_per_model_batching_parameters: bool = _setting(
         False, "Batch each version as its own batching_params.pbtxt says."
+    )
+    batch_without_proof: bool = _setting(
+        False, "Also batch models that an earlier jax2tf wrote, or that TensorFlow saved again."
     )
     file_system_poll_wait_seconds: float = _setting(
         1.0, "How often to look for new versions; 0 is only at start-up.", 0, 1e6

@@ -1,5 +1,6 @@
 """One version of a model, loaded into a TensorFlow session."""
 
+import logging
 import math
 import time
 from collections.abc import Mapping
@@ -12,15 +13,17 @@ from grpc import StatusCode
 
 from jax2tf._compat.sessions import Runner, load_session
 from jax2tf._errors import ModelError
+from jax2tf.saved_models import _row_facts
 from jax2tf.saved_models._folder import (
     DEFAULT_SIGNATURE,
     DRY_RUN_PREFIX,
     XLA_OP,
     explain_load_errors,
-    read_metadata,
 )
 from jax2tf.saved_models.serving.batching import BatchedRunner, Batching
 from jax2tf.saved_models.serving.status import InvalidRequestError, RequestError
+
+_log = logging.getLogger(__name__)
 
 # Below this, handing a call to another thread costs about as much as running it.
 _QUICK_SECONDS = 200e-6
@@ -114,10 +117,11 @@ class Servable:
         path: Path,
         batching: Batching | None = None,
         session_config: tf.compat.v1.ConfigProto | None = None,
+        *,
+        trust_unmarked: bool = False,
     ) -> None:
         self.path = path
         with explain_load_errors(path):
-            metadata = read_metadata(path)
             session, meta_graph = load_session(path, session_config)
             self.signature_defs = {
                 name: type(definition).FromString(definition.SerializeToString())
@@ -129,12 +133,12 @@ class Servable:
                 for name, definition in self.signature_defs.items()
                 if _is_dense(definition)
             }
-            known = metadata.signatures if metadata else {}
+            reasons = _row_facts.read(meta_graph, trust_unmarked=trust_unmarked)
             for name, endpoint in self.endpoints.items():
-                facts = known.get(name.removeprefix(DRY_RUN_PREFIX))
-                mixes_rows = facts and not facts.rows_independent
-                if batching and endpoint.has_rows and not mixes_rows:
+                if batching and endpoint.has_rows and not reasons.get(name):
                     endpoint.batch(meta_graph.graph_def, batching)
+                elif batching and endpoint.has_rows and not name.startswith(DRY_RUN_PREFIX):
+                    _log.info("Not batching '%s' of '%s': %s", name, path, reasons[name])
         if not self.endpoints:
             raise ModelError(f"'{path}' has no signature to serve. Save it with at least one.")
 

@@ -99,7 +99,8 @@ def test_a_model_from_elsewhere(tmp_path):
 def test_text_and_bytes_in_the_query(tmp_path):
     examples = [([b"\xff", "it's"],), ([b"a"] * 3,)]
     spec, fn = tf.TensorSpec([None], tf.string, "text"), lambda length: length * 2
-    report = jax2tf.save(tmp_path, fn, spec, preprocess=tf.strings.length, examples=examples)
+    options = {"preprocess": tf.strings.length, "examples": examples, "store_examples": True}
+    report = jax2tf.save(tmp_path, fn, spec, **options)
     body = json.loads(shell(report.commands["curl"], "curl")[1])
     assert body == {"inputs": {"text": [{"b64": "/w=="}, "it's"]}}
 

@@ -150,6 +150,42 @@ def test_linen_in_training_keeps_statistics_and_draws_new_masks(tmp_path, variab
     assert not np.allclose(first, saved(X))
 
 
+def test_linen_state_is_found_through_a_function(tmp_path, variables):
+    def twice(variables, x):
+        for _ in range(2):
+            y, state = Linen(True).apply(variables, x, rngs=KEY, mutable=["batch_stats"])
+            variables = variables | state
+        return y, state
+
+    saved = reloaded(tmp_path, twice, [ROWS], variables)
+    for _ in range(2):
+        want, state = twice(variables, X)
+        variables = variables | state
+        assert_same(saved(X), want, 1e-4)
+    mean = saved.weights["batch_stats/BatchNorm_0/mean"]
+    assert_same(mean.numpy(), state["batch_stats"]["BatchNorm_0"]["mean"])
+
+
+def test_a_returned_dict_is_not_state(tmp_path, variables):
+    class Pair(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            return x, {"params": {"w": 2 * self.param("w", nn.initializers.ones, (4,))}}
+
+    def lookalike(variables, x):
+        stats = jax.tree.map(lambda value: value + 1, variables["batch_stats"])
+        return Linen().apply(variables, x), {"batch_stats": stats}
+
+    centred = lambda p, x: ((x - p["mean"]) @ p["params"]["w"], {"mean": x.mean(0)})
+    for fn, params in [
+        (centred, {"params": {"w": floats(4, 2)}, "mean": np.zeros(4, "f")}),
+        (Pair().apply, Pair().init(KEY, X)),
+        (lookalike, variables),
+    ]:
+        saved = reloaded(tmp_path, fn, [ROWS], params)
+        assert_same([saved(X), saved(X)], [jax.jit(fn)(params, X)] * 2)
+
+
 def test_linen_needs_its_variables_and_sends_nothing_that_it_sows(tmp_path):
     class Sowing(nn.Module):
         def __call__(self, x):
@@ -175,9 +211,31 @@ def test_equinox_weights_are_found_through_transformations(tmp_path):
     assert names(saved.trainable_variables) == ["bias", "weight"]
 
 
-def test_equinox_batch_that_looks_like_a_matrix_is_still_a_batch(tmp_path):
-    model = eqx.nn.Linear(4, 4, key=KEY)
-    assert_same(reloaded(tmp_path, model, [tf.TensorSpec([4, 4])])(X[:4]), jax.vmap(model)(X[:4]))
+@pytest.mark.parametrize(
+    ("module", "shape"),
+    [
+        (eqx.nn.Linear(4, 4, key=KEY), [4, 4]),
+        (eqx.nn.Sequential([eqx.nn.Lambda(lambda x: x - x.mean(0))]), [3, 4]),
+        (eqx.nn.Lambda(lambda x: x.mean(1)), [None, 3, 4]),
+        (eqx.nn.Lambda(lambda x: x / len(x)), [None, 4]),
+    ],
+)
+def test_equinox_module_that_runs_both_ways_needs_a_choice(tmp_path, module, shape):
+    spec, x = tf.TensorSpec(shape), floats(*(size or 3 for size in shape))
+    with pytest.raises(jax2tf.ConversionError, match=r"runs both .* `jax.vmap\(model\)`"):
+        jax2tf.save(tmp_path, module, [spec])
+    assert_same(reloaded(tmp_path, jax.vmap(module), [spec])(x), jax.vmap(module)(x))
+    assert_same(reloaded(tmp_path, lambda x: module(x), [x])(x), module(x))
+
+
+def test_equinox_module_that_gives_one_result_both_ways(tmp_path):
+    module = eqx.nn.Lambda(lambda x: x - x.mean(-1, keepdims=True))
+    assert_same(reloaded(tmp_path, module, [ROWS])(X), module(X))
+
+
+def test_equinox_module_whose_width_is_a_verified_batch_size_gets_a_batch(tmp_path):
+    model, x = eqx.nn.Linear(3, 2, key=KEY), floats(3, 3)
+    assert_same(reloaded(tmp_path, model, [tf.TensorSpec([None, 3])])(x), jax.vmap(model)(x))
 
 
 class Stateful(eqx.Module):

@@ -68,6 +68,16 @@ def test_random_stage_is_compared_by_shape_and_says_so(tmp_path):
     assert report.largest_error is None and "random numbers" in report.warnings[0]
 
 
+@pytest.mark.parametrize(("name", "cause"), [("a[1]", "square brackets"), ("a\\b", "backslash")])
+def test_a_path_that_tensorflow_could_not_load_from(tmp_path, monkeypatch, name, cause):
+    with pytest.raises(jax2tf.ModelError, match=cause):
+        jax2tf.save(tmp_path / name, jnp.sin, [ROWS])
+    (tmp_path / name).mkdir()
+    monkeypatch.chdir(tmp_path / name)
+    with pytest.raises(jax2tf.ModelError, match=cause):
+        jax2tf.save("model", jnp.sin, [ROWS])
+
+
 def printing(x):
     jax.debug.print("{}", x)
     return x
@@ -86,6 +96,8 @@ SIN = {"fn": jnp.sin, "inputs": [ROWS]}
         ({"min_tf_version": "2.3"}, "2.15 or newer"),
         ({"platforms": "cuda"}, "platforms must be a sequence"),
         ({"batch_buckets": [0, 8]}, "batch_buckets must list"),
+        ({"tolerance": -1}, "tolerance must be a number"),
+        ({"tolerance": {"y": 1}}, r"tolerance names 'y', but the outputs are \['output_0'\]"),
         ({"version": "latest"}, "version must be a whole number"),
         ({"fn": {}}, "dict of signatures is empty"),
         ({"fn": {"a b": jnp.sin}}, "'a b' as the name of a signature"),

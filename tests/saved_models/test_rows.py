@@ -86,6 +86,19 @@ def test_examples_that_keep_rows_apart_prove_nothing(tmp_path):
     assert report.signatures["serving_default"].rows_independent is False
 
 
+def test_the_user_may_say_what_cannot_be_proved(tmp_path):
+    ids = tf.TensorSpec([None], tf.int32)
+    unsorted = lambda x: jnp.sort(x)[jnp.argsort(jnp.argsort(x))]
+    save = lambda fn, **options: jax2tf.save(tmp_path, fn, [ids], examples=[[3, 1, 2]], **options)
+    assert "requests must not share a batch: sort at" in str(save(unsorted))
+    report = save(unsorted, independent_rows=True, batch_buckets=[4])
+    assert report.signatures["serving_default"].rows_independent and report.serving_flags
+    assert "independent_rows is False" in str(save(lambda x: -x, independent_rows=False))
+    for fn, cause in ((jnp.sort, "row 0 of an example"), (jnp.sum, "no batch size")):
+        with pytest.raises(jax2tf.ModelError, match=f"independent_rows is True, but .*{cause}"):
+            save(fn, independent_rows=True)
+
+
 def test_a_loop_for_each_row_keeps_them_apart():
     halve = lambda row: lax.while_loop(lambda v: v.sum() > 1, lambda v: v / 2, row)
     assert mixing_in_program(function(lambda x: (jax.vmap(halve)(x), x.sum())[0], ROWS)) is None

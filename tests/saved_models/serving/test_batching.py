@@ -1,8 +1,11 @@
 """Requests share batches, and each gets the answer that it would get alone."""
 
+import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -130,6 +133,45 @@ def test_a_saved_function_is_batched_only_if_its_rows_are_independent(tmp_path):
         assert together(client, "centre", [[1, 3]]) == [(200, {"outputs": [-1, 1]})]
         # Warm-up has left the state alone.
         assert [client.predict("m", "count", x=[0])["output_0"] for _ in range(2)] == [1, 2]
+
+
+PADDED = "max_batch_size { value: 8 } allowed_batch_sizes: 8"
+
+
+def test_batching_keeps_clients_apart(tmp_path):
+    fn = lambda group, value: jax.ops.segment_sum(value, group, 100)[group]
+    example = np.int32([3, 5, 9]), np.float32([1, 2, 3])
+    inputs = [spec([None], "int32"), spec([None])]
+    jax2tf.save(tmp_path / "base", fn, inputs, version=1, examples=[example])
+    with batching(tmp_path / "base", tmp_path, "batch_timeout_micros { value: 300000 }") as client:
+        replies = together(client, "", [{"group": [1], "value": [v]} for v in (1, 5000)])
+    assert replies == [(200, {"outputs": [v]}) for v in (1, 5000)]
+
+
+@pytest.mark.parametrize("copied", ["without metadata", "with older metadata", "saved again"])
+def test_the_graph_alone_says_that_rows_mix(tmp_path, copied):
+    source = jax2tf.save(tmp_path / "source", lambda x: x / x.sum(), [spec([None])]).path
+    version = tmp_path / "base" / "1"
+    if copied == "saved again":
+        model = tf.saved_model.load(source)
+        tf.saved_model.save(model, version, model.signatures)
+    else:
+        if copied == "with older metadata":
+            jax2tf.save(version, lambda x: -x, [spec([None])])
+        without = shutil.ignore_patterns("assets.extra")
+        shutil.copytree(source, version, ignore=without, dirs_exist_ok=True)
+    with batching(version.parent, tmp_path, PADDED) as client:
+        assert together(client, "", [[1], [3]]) == [(200, {"outputs": [1]})] * 2
+
+
+@pytest.mark.parametrize(("trusted", "status"), [(False, 200), (True, 400)])
+def test_a_model_of_format_1_is_batched_only_on_request(tmp_path, trusted, status):
+    publish(Path(__file__).parents[1] / "stored/format_1/tf", tmp_path / "base", 1)
+    (tmp_path / "b").write_text(PADDED)
+    flags = {"enable_batching": True, "batching_parameters_file": str(tmp_path / "b")}
+    with serving(tmp_path / "base", batch_without_proof=trusted, **flags) as client:
+        assert together(client, "", [[[1, 1]]]) == [(200, {"outputs": [[4, 6]]})]
+        assert together(client, "", [[[1, 1]] * 9])[0][0] == status  # more than a batch holds
 
 
 def test_a_request_over_the_largest_batch_is_refused(client):
