@@ -45,7 +45,7 @@ class JaxFails(Exception):
     """JAX itself can't run the case, so there is nothing to compare with."""
 
 
-def check(case, backend):
+def check(case, backend, jit_compile=False):
     """Converts one case, runs it as an optimized graph, and asserts that it agrees with JAX."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", np.exceptions.ComplexWarning)
@@ -54,7 +54,8 @@ def check(case, backend):
             want = jax.tree.map(to_numpy, jax.jit(case.dyn_fun)(*args))
         except Exception as error:
             raise JaxFails(error) from error
-        got = tf.function(jax2tf.convert(case.dyn_fun, backend=backend), autograph=False)(
+        converted = jax2tf.convert(case.dyn_fun, backend=backend)
+        got = tf.function(converted, autograph=False, jit_compile=jit_compile)(
             *jax.tree.map(lambda x: tf.constant(to_numpy(jax.device_put(x))), args)
         )
     assert_agrees(
@@ -62,9 +63,9 @@ def check(case, backend):
     )
 
 
-def _outcome(case, backend):
+def _outcome(case, options):
     try:
-        check(case, backend)
+        check(case, options.backend, options.jit_compile)
     except JaxFails as error:
         return "not run by JAX", error
     except jax2tf.ConversionError as error:
@@ -80,7 +81,7 @@ def _run_part(options, part):
     """Prints what goes wrong in a slice of the chosen cases, and returns each case's outcome."""
     outcomes = []
     for case in select(options.groups, options.per_group, options.match, options.seed)[part]:
-        outcome, error = _outcome(case, options.backend)
+        outcome, error = _outcome(case, options)
         outcomes.append((case.group_name, outcome))
         if error is not None:
             message = " ".join(str(error).split())[:400]
@@ -94,6 +95,7 @@ def main():
     )
     parser.add_argument("groups", nargs="*", help="primitive groups; all if absent")
     parser.add_argument("--backend", choices=["tf", "xla", "auto"], default="tf")
+    parser.add_argument("--jit-compile", action="store_true", help="compile the graph with XLA")
     parser.add_argument("--per-group", type=int, help="run a seeded sample of this size")
     parser.add_argument("--match", default="", help="run the cases with this in their name")
     parser.add_argument("--seed", type=int, default=0)

@@ -10,23 +10,33 @@ from jax2tf._sizes import Sizes
 from tests.support.agreement import assert_same, to_numpy
 
 
-def plain_function(fn, *args, shapes=None, lite=False):
+def plain_function(fn, *args, shapes=None, lite=False, portable=True, jit_compile=False):
     """A concrete function that returns the flat results of `fn`; `shapes` may be symbolic."""
     specs = [jax.ShapeDtypeStruct(np.shape(a), a.dtype) for a in args]
     if shapes:
         specs = jax.export.symbolic_args_specs(specs, list(shapes))
     jaxpr = jax.make_jaxpr(fn)(*specs)
-    program = Program(jaxpr, lite=lite)
+    program = Program(jaxpr, lite=lite, portable=portable)
 
-    @tf.function(autograph=False)
+    @tf.function(autograph=False, jit_compile=jit_compile)
     def run(*tensors):
         return program.emit(tensors, Sizes.solve(jaxpr.in_avals, tensors))
 
     return run.get_concrete_function(*map(tensor_spec, jaxpr.in_avals))
 
 
-def run_plain(fn, *args, shapes=None):
-    return [t.numpy() for t in plain_function(fn, *args, shapes=shapes)(*map(tf.constant, args))]
+def run_plain(fn, *args, **options):
+    return [t.numpy() for t in plain_function(fn, *args, **options)(*map(tf.constant, args))]
+
+
+def run_native(fn, *args, shapes=None):
+    """As a default save would, with what only TensorFlow has."""
+    return run_plain(fn, *args, shapes=shapes, portable=False)
+
+
+def run_compiled(fn, *args, shapes=None):
+    """As a default save would under `jit_compile=True`."""
+    return run_plain(fn, *args, shapes=shapes, portable=False, jit_compile=True)
 
 
 def run_lite(fn, *args, shapes=None):
