@@ -13,7 +13,7 @@ import tensorflow as tf
 from jax2tf._compat.jaxprs import dimension_terms, dimension_variables
 from jax2tf._dtypes import physical_shape
 from jax2tf._sizes import Sizes
-from jax2tf.primitives._graph import Graph
+from jax2tf.primitives._graph import Graph, Node
 from jax2tf.primitives._tensors import extend_to
 
 type Tensors = list[tf.Tensor]
@@ -59,6 +59,7 @@ def _raised_sizes(graph: Graph, sizes: Sizes) -> Sizes:
         for dim in node.output.shape
         for name in dimension_variables(dim)
     }
+    convolved -= {name for node in nodes for name in _dilated_variables(node)}
     raised = {
         name: tf.maximum(sizes.variables[name], 1)
         for name in sorted(convolved)
@@ -66,6 +67,19 @@ def _raised_sizes(graph: Graph, sizes: Sizes) -> Sizes:
         and all(any(_vanishes(dim, name) for dim in value.shape) for value in graph.outputs)
     }
     return Sizes(sizes.variables | raised, positive=frozenset(raised)) if raised else sizes
+
+
+def _dilated_variables(node: Node) -> set[str]:
+    """JAX's formula for the length of a dilated axis does not hold for an empty one."""
+    if node.op != "conv_general_dilated":
+        return set()
+    spatial = node.params["dimension_numbers"].lhs_spec[2:]
+    return {
+        name
+        for axis, dilation in zip(spatial, node.params["lhs_dilation"])
+        if dilation > 1
+        for name in dimension_variables(node.inputs[0].shape[axis])
+    }
 
 
 def _vanishes(dim: Any, name: str) -> bool:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -62,6 +62,22 @@ def extend_to(x: tf.Tensor, shape: Any) -> tf.Tensor:
     result = tf.raw_ops.PadV2(input=x, paddings=paddings, constant_values=like(x, 0))
     result.set_shape(x.shape)
     return result
+
+
+def refuse_empty_axes(
+    ctx: Context, x: tf.Tensor, shape: Sequence[Any], dilated: Collection[int]
+) -> tf.Tensor:
+    """Fails at run time if a `dilated` axis is empty, for which JAX's symbolic length is wrong.
+
+    A reshape fails in every runtime, whereas XLA drops an assertion and TFLite has none.
+    """
+    unsure = [axis for axis in dilated if ctx.emitter.sizes.may_be_zero(shape[axis])]
+    if not unsure:
+        return x
+    sizes = [ctx.size(size) for size in shape]
+    for axis in unsure:
+        sizes[axis] = tf.maximum(sizes[axis], 1)
+    return pin(tf.reshape(x, sizes, name="an_empty_axis_cannot_be_dilated"))
 
 
 def as_signed(x: tf.Tensor) -> tf.Tensor:

@@ -10,6 +10,8 @@ from jax import lax
 
 from jax2tf.primitives._indexing import take
 
+MAX_TAPS = 1024  # a kernel that adds more elements of a window in turn would drift
+
 
 @dataclasses.dataclass(frozen=True)
 class Axis:

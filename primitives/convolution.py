@@ -1,5 +1,6 @@
 """Convolutions. Each step below removes one feature that TensorFlow's kernels lack."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -14,8 +15,8 @@ from jax import lax
 from jax2tf._compat.grappler import pin
 from jax2tf.primitives._context import Context
 from jax2tf.primitives._kernel import is_static, jax_rule, tf_kernel
-from jax2tf.primitives._tensors import extend_to
-from jax2tf.primitives._window import Axis, named_padding, pad_axes, take_windows
+from jax2tf.primitives._tensors import extend_to, refuse_empty_axes
+from jax2tf.primitives._window import MAX_TAPS, Axis, named_padding, pad_axes, take_windows
 from jax2tf.primitives.dot import product_dtype
 
 
@@ -79,12 +80,44 @@ def _convolve(
             return _transposed(ctx, x, kernel, axes)
         x, axes = pad_axes(x, 0, axes)
 
+    taps = math.prod(kernel.shape[:-2])
+    adds_in_turn = ctx.lite or (groups != 1 and kernel.shape[-2] == 1)
+    if adds_in_turn and is_static(taps) and taps > MAX_TAPS and x.dtype == np.float32:
+        return _in_two_parts(ctx, x, kernel, axes, groups)
     if groups == 1:
         return _dense(ctx, x, kernel, axes)
     stride, dilated = axes[0].stride, any(axis.dilation > 1 for axis in axes)
     if kernel.shape[2] == 1 and stride == axes[1].stride and (stride == 1 or not dilated):
         return _depthwise(ctx, x, kernel, axes)
     return _dense(ctx, x, kernel, axes)
+
+
+def _in_two_parts(
+    ctx: Context, x: jax.Array, kernel: jax.Array, axes: Sequence[Axis], groups: Any
+) -> jax.Array:
+    """Halves the kernel's longest axis, so that its terms are added in a tree."""
+    x, axes = pad_axes(x, 0, axes)
+    index = int(np.argmax(kernel.shape[:-2]))
+    axis = axes[index]
+
+    def part(start: int, stop: int) -> jax.Array:
+        shorter = dataclasses.replace(axis, size=stop - start)
+        margins = start * axis.dilation, (axis.size - stop) * axis.dilation
+        covered = _crop(x, index + 1, *margins)
+        weights = lax.slice_in_dim(kernel, start, stop, axis=index)
+        return _convolve(
+            ctx, covered, weights, [*axes[:index], shorter, *axes[index + 1 :]], groups
+        )
+
+    return part(0, axis.size // 2) + part(axis.size // 2, axis.size)
+
+
+def _crop(x: jax.Array, axis: int, low: int, high: int) -> jax.Array:
+    """A slice that is empty, rather than an error, if the axis turns out to be too short."""
+    shape = list(x.shape)
+    shape[axis] = jax.core.max_dim(shape[axis] - low - high, 0)
+    kept = (slice(None),) * axis + (slice(low, -high or None),)
+    return tf_kernel(lambda x: x[kept], x, shape=shape)
 
 
 def _batch_grouped(
@@ -102,10 +135,14 @@ def _batch_grouped(
         return _convolve(ctx, lax.collapse(x, -2), kernel, axes, groups)
     shape = (axes[0].count, axes[1].count, groups, kernel.shape[-1] // groups)
     strides = [1, axes[0].dilation, axes[0].dilation, 1]
+    terms = math.prod(kernel.shape[:-1])
 
     def gradient(images: tf.Tensor, cotangents: tf.Tensor) -> tf.Tensor:
+        if not is_static(terms) or terms > 16 * MAX_TAPS:  # which the op would add in turn
+            images, cotangents = tf.cast(images, tf.float64), tf.cast(cotangents, tf.float64)
         sizes = ctx.shape(shape)
-        return tf.nn.depthwise_conv2d_backprop_filter(images, sizes, cotangents, strides, "VALID")
+        total = tf.nn.depthwise_conv2d_backprop_filter(images, sizes, cotangents, strides, "VALID")
+        return tf.cast(total, tf.float32)
 
     images, _ = pad_axes(x.swapaxes(0, -1), 0, axes)
     result = tf_kernel(gradient, images, jnp.moveaxis(kernel, 2, 0), shape=shape)
@@ -211,11 +248,13 @@ def _transposed(ctx: Context, x: jax.Array, kernel: jax.Array, axes: Sequence[Ax
     shape = (x.shape[0], *sizes, kernel.shape[-1])
     convolve = tf.nn.conv2d_transpose if len(axes) == 2 else tf.nn.conv3d_transpose
     strides = [1, *(axis.base_dilation for axis in axes), 1]
+    dilated = [index for index, stride in enumerate(strides) if stride > 1]
 
     def transposed(images: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
         if not (ctx.lite or is_static(*x.shape)):
             # tf2onnx shifts the result by a pixel if it has lost track of the image's size.
             images = tf.reshape(images, ctx.shape(x.shape))
+        images = refuse_empty_axes(ctx, images, x.shape, dilated)
         return convolve(images, kernel, ctx.shape(shape), strides, "SAME" if same else "VALID")
 
     result = tf_kernel(transposed, x, lax.rev(kernel, range(len(axes))).mT, shape=shape)

@@ -14,9 +14,13 @@ from jax import lax
 from jax2tf._compat.definitions import definition
 from jax2tf.primitives._context import Context
 from jax2tf.primitives._cost import SMALL, size_per_example
-from jax2tf.primitives._kernel import computing_dtype, jax_rule, tf_kernel
+from jax2tf.primitives._kernel import computing_dtype, is_static, jax_rule, tf_kernel
+from jax2tf.primitives._sums import MAX_IN_TURN
 
 _MAX_BATCH_AXES = 3  # TFLite's limit
+# A sum of more terms is cut into pieces, for the kernels that would add them all in turn.
+_LONGEST_SUM, _PIECE = 2**15, 2**10
+_FEW_RESULTS = 256  # oneDNN cuts the sums of a larger product itself
 
 
 def product_dtype(ctx: Context) -> np.dtype:
@@ -73,11 +77,20 @@ def _multiply(
     ctx: Context, a: jax.Array, b: jax.Array, transpose_a: bool, transpose_b: bool
 ) -> jax.Array:
     rows, columns = a.shape[-1 if transpose_a else -2], b.shape[-2 if transpose_b else -1]
-    many_vectors = a.ndim > 2 and rows == columns == 1 and a.dtype != jnp.bfloat16
-    # BatchMatMul is slow on vectors, and TFLite has none for 32-bit integers.
-    if many_vectors or (ctx.lite and jnp.issubdtype(a.dtype, jnp.integer)):
+    terms = a.shape[-2 if transpose_a else -1]
+    is_short = is_static(terms) and terms <= MAX_IN_TURN
+    vectors = rows == columns == 1 and a.dtype != jnp.bfloat16 and (a.ndim > 2 or not is_short)
+    # On vectors, BatchMatMul is slow and MatMul adds in turn. TFLite has neither for integers.
+    if vectors or (ctx.lite and jnp.issubdtype(a.dtype, jnp.integer)):
         a, b = a.mT if transpose_a else a, b if transpose_b else b.mT
         return lax.reduce_sum(jnp.expand_dims(a, -2) * jnp.expand_dims(b, -3), [a.ndim])
+    is_thin = is_static(rows, columns) and rows * columns <= _FEW_RESULTS
+    adds_in_turn = a.dtype == np.float32 and (ctx.lite or is_thin)
+    if adds_in_turn and is_static(terms) and terms > _LONGEST_SUM:
+        stack = a.shape[:-2]
+        a, b = _pieces(a, sums_last=not transpose_a), _pieces(b, sums_last=transpose_b)
+        partial = _multiply(ctx, a, b, transpose_a, transpose_b)
+        return lax.reduce_sum(partial, [1]).reshape(*stack, rows, columns)
     if jnp.iscomplexobj(a):  # the batched op's flags would conjugate as well
         a, b = a.mT if transpose_a else a, b.mT if transpose_b else b
         transpose_a = transpose_b = False
@@ -95,6 +108,17 @@ def _multiply(
         return tf.raw_ops.BatchMatMulV2(x=a, y=b, adj_x=transpose_a, adj_y=transpose_b)
 
     return tf_kernel(matmul, a, b, shape=(*a.shape[:-2], rows, columns))
+
+
+def _pieces(x: jax.Array, sums_last: bool) -> jax.Array:
+    """One stack of matrices, with a second axis that counts pieces of the summed one."""
+    x = lax.collapse(x, 0, x.ndim - 2)
+    axis = 2 if sums_last else 1
+    padding = [(0, 0)] * 3
+    padding[axis] = (0, -x.shape[axis] % _PIECE)
+    x = jnp.pad(x, padding)
+    x = x.reshape(*x.shape[:axis], x.shape[axis] // _PIECE, _PIECE, *x.shape[axis + 1 :])
+    return jnp.moveaxis(x, axis, 1)
 
 
 @jax_rule("scaled_dot", widen=None)

@@ -17,12 +17,13 @@ from jax2tf._dtypes import to_tf
 from jax2tf.primitives._context import Context
 from jax2tf.primitives._emulation import BOOL, HALF
 from jax2tf.primitives._registry import rule
-from jax2tf.primitives._tensors import MAX_BROADCAST_RANK, reshaped
+from jax2tf.primitives._sums import MAX_IN_TURN, accurate_sum, would_drift
+from jax2tf.primitives._tensors import MAX_BROADCAST_RANK, as_signed, like, reinterpret, reshaped
 
 type Arrays = Sequence[jax.Array]
 type Combine = Callable[[Arrays, Arrays], Arrays]
 
-_MAX_SUMMED_IN_TURN = 256
+_NARROW_INTEGERS = (tf.int8, tf.int16, tf.uint8, tf.uint16)  # XLA can't accumulate these
 
 
 def _unmerged(x: tf.Tensor) -> tf.Tensor:
@@ -32,6 +33,9 @@ def _unmerged(x: tf.Tensor) -> tf.Tensor:
 
 @rule("reduce_sum", widen=HALF)
 def _sum(ctx: Context, x: tf.Tensor, *, axes: Sequence[int]) -> tf.Tensor:
+    shape = ctx.in_avals[0].shape
+    if not x.dtype.is_integer and would_drift(ctx, shape, axes):
+        return reshaped(ctx, accurate_sum(ctx, x, shape, axes), ctx.out_aval.shape)
     return tf.reduce_sum(x, axes) if axes else x
 
 
@@ -44,14 +48,24 @@ def _product(ctx: Context, x: tf.Tensor, *, axes: Sequence[int]) -> tf.Tensor:
 def _max(ctx: Context, x: tf.Tensor, *, axes: Sequence[int]) -> tf.Tensor:
     if x.dtype.is_complex:
         return _fold(ctx, x, lax.max, -np.inf, axes)
-    return (tf.reduce_any if x.dtype == tf.bool else tf.reduce_max)(_unmerged(x), axes)
+    return _extreme(ctx, tf.reduce_any if x.dtype == tf.bool else tf.reduce_max, x, axes)
 
 
 @rule("reduce_min", widen=())
 def _min(ctx: Context, x: tf.Tensor, *, axes: Sequence[int]) -> tf.Tensor:
     if x.dtype.is_complex:
         return _fold(ctx, x, lax.min, np.inf, axes)
-    return (tf.reduce_all if x.dtype == tf.bool else tf.reduce_min)(_unmerged(x), axes)
+    return _extreme(ctx, tf.reduce_all if x.dtype == tf.bool else tf.reduce_min, x, axes)
+
+
+def _extreme(
+    ctx: Context, reduce: Callable[..., tf.Tensor], x: tf.Tensor, axes: Sequence[int]
+) -> tf.Tensor:
+    result = reduce(_unmerged(x), axes)
+    if ctx.lite or not x.dtype.is_floating:
+        return result
+    # Under XLA, the reduction drops NaN.
+    return tf.where(tf.reduce_any(tf.math.is_nan(x), axes), like(x, np.nan), result)
 
 
 @rule("reduce_and")
@@ -168,22 +182,30 @@ def _running(combine: Combine, arrays: Arrays, axis: int, reverse: bool) -> Arra
     return state[1]
 
 
-@rule("cumsum", widen=HALF)
+def _accumulate(op: Callable[..., tf.Tensor], x: tf.Tensor, axis: int, reverse: bool) -> tf.Tensor:
+    # XLA has these ops for signed integers only, which wrap around to the same bits.
+    signed = as_signed(x) if x.dtype.is_unsigned else x
+    return reinterpret(op(signed, axis, reverse=reverse), x.dtype)
+
+
+@rule("cumsum", widen=(*HALF, *_NARROW_INTEGERS))
 def _cumsum(ctx: Context, x: tf.Tensor, *, axis: int, reverse: bool) -> tf.Tensor:
     length = ctx.size(ctx.out_aval.shape[axis])
-    is_short = isinstance(length, int) and length <= _MAX_SUMMED_IN_TURN
-    if is_short or ctx.lite or x.dtype not in (tf.float32, tf.complex64):
-        return tf.cumsum(x, axis, reverse=reverse)
+    is_short = isinstance(length, int) and length <= MAX_IN_TURN
+    if is_short or x.dtype not in (tf.float32, tf.complex64):
+        return _accumulate(tf.cumsum, x, axis, reverse)
     # JAX adds in a tree. TensorFlow adds in turn, so its error would grow with the length.
+    if ctx.lite:
+        return _cumulative(lax.add, ctx, x, axis=axis, reverse=reverse)
     wide = tf.cast(x, tf.complex128 if x.dtype.is_complex else tf.float64)
     return tf.cast(tf.cumsum(wide, axis, reverse=reverse), x.dtype)
 
 
-@rule("cumprod", widen=HALF)
+@rule("cumprod", widen=(*HALF, *_NARROW_INTEGERS))
 def _cumprod(ctx: Context, x: tf.Tensor, *, axis: int, reverse: bool) -> tf.Tensor:
     if ctx.lite:
         return _cumulative(lax.mul, ctx, x, axis=axis, reverse=reverse)
-    return tf.math.cumprod(x, axis, reverse=reverse)
+    return _accumulate(tf.math.cumprod, x, axis, reverse)
 
 
 def _cumulative(

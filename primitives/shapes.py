@@ -11,8 +11,9 @@ from jax.core import max_dim
 
 from jax2tf._dtypes import physical_shape, to_tf
 from jax2tf.primitives._context import Context
+from jax2tf.primitives._kernel import is_static
 from jax2tf.primitives._registry import rule
-from jax2tf.primitives._tensors import MAX_RANK, along_axis, broadcast, reshaped
+from jax2tf.primitives._tensors import MAX_RANK, along_axis, broadcast, refuse_empty_axes, reshaped
 
 # The decorator for rules whose ops lack some types, float8 for one, or uint32 in TFLite.
 moving = functools.partial(rule, widen=())
@@ -150,6 +151,9 @@ def _pad(
     shape, target = list(ctx.in_avals[0].shape), ctx.out_aval.shape
     if 0 in shape or 0 in target:
         return broadcast(ctx, value, (), target)
+    # Symbolic edges come from the gradient of a strided slice, and make up for an empty axis.
+    dilated = [i for i, (*edge, gap) in enumerate(padding_config) if gap != 0 and is_static(*edge)]
+    x = refuse_empty_axes(ctx, x, shape, dilated)
     known = ctx.constant(1)
     fill = None if known is not None and not any(known.tobytes()) else value
 

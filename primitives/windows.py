@@ -15,7 +15,7 @@ from jax.extend import core
 from jax2tf.primitives._context import Context, Declined
 from jax2tf.primitives._indexing import take
 from jax2tf.primitives._kernel import computing_dtype, is_static, jax_rule, tf_kernel
-from jax2tf.primitives._window import Axis, named_padding, pad_axes, take_windows
+from jax2tf.primitives._window import MAX_TAPS, Axis, named_padding, pad_axes, take_windows
 
 type Arrays = Sequence[jax.Array]
 
@@ -44,11 +44,19 @@ def _axes(
 def _reduce_window_sum(ctx: Context, operand: jax.Array, **window: Any) -> jax.Array:
     axes = _axes(ctx.out_aval.shape, **window)
     x = operand.astype(computing_dtype(operand.dtype))
-    if x.dtype == np.float32 and (images := _as_images(x, axes)):
+    if x.dtype == np.float32 and not _are_few_and_large(axes) and (images := _as_images(x, axes)):
         result = _sum_pool(*images).reshape(ctx.out_aval.shape)
     else:
         result = _reduce_each_axis(lax.add, lax.reduce_sum, 0, x, axes)
     return result.astype(operand.dtype)
+
+
+def _are_few_and_large(axes: Sequence[Axis]) -> bool:
+    """Whether pooling would drift, and a copy of every window costs little more than the input."""
+    taps = math.prod(axis.size for axis in axes)
+    if not is_static(taps, *(axis.stride for axis in axes)) or taps <= MAX_TAPS:
+        return False
+    return all(axis.count == 1 or axis.size <= 4 * axis.stride for axis in axes)
 
 
 @jax_rule("reduce_window_max")
@@ -124,7 +132,7 @@ def _pool(
 def _sum_pool(x: jax.Array, axes: Sequence[Axis]) -> jax.Array:
     sizes = [int(axis.size) for axis in axes]
     count = math.prod(sizes)
-    if count.bit_count() == 1 and all(axis.has_windows for axis in axes):
+    if count.bit_count() == 1 and count <= MAX_TAPS and all(axis.has_windows for axis in axes):
         x, axes = pad_axes(x, 0, axes)  # AvgPool would leave its own padding out of the count
         return _pool(tf.nn.avg_pool2d, 0, x, axes) * np.float32(count)
     if not is_static(*(amount for axis in axes for amount in axis.padding)):

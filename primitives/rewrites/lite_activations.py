@@ -10,7 +10,7 @@ from jax2tf.primitives._context import Context
 from jax2tf.primitives._graph import Node, Value
 from jax2tf.primitives._registry import rule
 from jax2tf.primitives.rewrites._editor import Editor, producer, scalar_of
-from jax2tf.primitives.rewrites.softmax import reduces_rows
+from jax2tf.primitives.rewrites.softmax import drifts_in_lite, reduces_rows
 
 
 def elu(edit: Editor, node: Node) -> Value | None:
@@ -26,7 +26,7 @@ def elu(edit: Editor, node: Node) -> Value | None:
 
 
 def log_softmax(edit: Editor, node: Node) -> Value | None:
-    if node.op != "sub" or node.output.dtype != "float32":
+    if node.op != "sub" or node.output.dtype != "float32" or drifts_in_lite(node.output):
         return None
     shift, logarithm = producer(node.inputs[0], "sub"), producer(node.inputs[1], "log")
     view = logarithm and producer(logarithm.inputs[0], "reshape")

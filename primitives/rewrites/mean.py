@@ -7,6 +7,8 @@ import tensorflow as tf
 from jax2tf.primitives._context import Context
 from jax2tf.primitives._graph import Node, Value
 from jax2tf.primitives._registry import rule
+from jax2tf.primitives._sums import accurate_sum, would_drift
+from jax2tf.primitives._tensors import reshaped
 from jax2tf.primitives.rewrites._editor import Editor, producer, scalar_of
 
 
@@ -43,7 +45,11 @@ def take_mean(edit: Editor, x: Value, axes: tuple[int, ...]) -> Value:
 
 @rule("fused.mean")
 def _mean(ctx: Context, x: tf.Tensor, *, axes: tuple[int, ...]) -> tf.Tensor:
-    return tf.reduce_mean(x, axes, keepdims=True)
+    shape = ctx.in_avals[0].shape
+    if not would_drift(ctx, shape, axes):
+        return tf.reduce_mean(x, axes, keepdims=True)
+    total = reshaped(ctx, accurate_sum(ctx, x, shape, axes), ctx.out_aval.shape)
+    return total / float(math.prod(shape[axis] for axis in axes))
 
 
 PATTERNS = (mean,)

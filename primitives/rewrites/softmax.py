@@ -5,15 +5,25 @@ import tensorflow as tf
 from jax2tf.primitives._context import Context
 from jax2tf.primitives._cost import is_small
 from jax2tf.primitives._graph import Node, Value
+from jax2tf.primitives._kernel import is_static
 from jax2tf.primitives._registry import rule
+from jax2tf.primitives._sums import MAX_IN_LANES, MAX_IN_LITE_ROW
 from jax2tf.primitives.rewrites._editor import Editor, producer
 
 
 def large_softmax(edit: Editor, node: Node) -> Value | None:
-    return None if node.op == "div" and is_small(node.output.shape) else any_softmax(edit, node)
+    return None if node.op == "div" and is_small(node.output.shape) else _fuse(edit, node)
 
 
-def any_softmax(edit: Editor, node: Node) -> Value | None:
+def lite_softmax(edit: Editor, node: Node) -> Value | None:
+    return None if node.op == "div" and drifts_in_lite(node.output) else _fuse(edit, node)
+
+
+def drifts_in_lite(x: Value) -> bool:
+    return x.ndim > 0 and is_static(x.shape[-1]) and x.shape[-1] > MAX_IN_LITE_ROW
+
+
+def _fuse(edit: Editor, node: Node) -> Value | None:
     if node.op != "div" or node.output.dtype != "float32":
         return None
     powers, total = node.inputs
@@ -39,7 +49,10 @@ def reduces_rows(value: Value, op: str, x: Value) -> bool:
 @rule("fused.softmax")
 def _softmax(ctx: Context, x: tf.Tensor, *, summed: bool = False) -> tf.Tensor:
     y = tf.raw_ops.Softmax(logits=x)
-    if summed or ctx.lite:
+    length = ctx.out_aval.shape[-1]
+    drifts = is_static(length) and length > MAX_IN_LANES
+    if ctx.lite or (summed and not drifts):
         return y
     # Where JAX gives a row of NaN, oneDNN gives zeros and a few NaN. The sum spreads them.
+    # It also undoes the drift in a long row.
     return y / tf.reduce_sum(y, -1, keepdims=True)

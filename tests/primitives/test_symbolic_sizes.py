@@ -47,7 +47,7 @@ lax.scan(lambda c, y: (c + y, c), x.sum(0), x); lax.lgamma(x * x + 1)
 lax.betainc(2.0, 3.0, abs(x) / 4)
 """)
 SIZES = [(0, 3), (1, 1), (2, 0)]
-# JAX itself works out the size of a dilated axis as if the axis were not empty.
+# JAX itself works out the size of a dilated axis as if the axis were not empty, so that is refused.
 DILATING = ("(2, 1, 2)", "conv_transpose")
 
 
@@ -80,3 +80,10 @@ def test_small_sizes(expression):
         x = whole(*sizes, 4)
         for got, want in zip(graph(tf.constant(x)), jax.tree.leaves(jax.jit(fn)(x)), strict=True):
             assert_same(got, want, normwise=True, label=f"for b, n = {sizes}")
+
+
+@pytest.mark.parametrize("expression", [e for e in PROGRAMS if any(name in e for name in DILATING)])
+def test_an_empty_axis_cannot_be_dilated(expression):
+    graph = plain_function(program(expression), whole(2, 3, 4), shapes=["b, n, 4"])
+    with pytest.raises(tf.errors.InvalidArgumentError, match="an_empty_axis_cannot_be_dilated"):
+        graph(tf.constant(whole(2, 0, 4)))
