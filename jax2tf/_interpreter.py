@@ -20,6 +20,7 @@ from jax2tf._sizes import Sizes
 from jax2tf.primitives import Context, Declined
 from jax2tf.primitives._context import trace
 from jax2tf.primitives._empty_batch import run_guarded
+from jax2tf.primitives._emulation import kept_from_xla
 from jax2tf.primitives._evaluate import bind
 from jax2tf.primitives._graph import Graph, Node, Value, from_jaxpr
 from jax2tf.primitives._registry import apply_rule
@@ -79,7 +80,11 @@ class Program:
             return outputs
 
         inputs = [*weights, *args]
-        outputs = run(sizes, inputs) if self._lite else run_guarded(run, self.graph, sizes, inputs)
+        if self._lite:
+            outputs = run(sizes, inputs)
+        else:
+            inputs = list(map(kept_from_xla, inputs))
+            outputs = list(map(kept_from_xla, run_guarded(run, self.graph, sizes, inputs)))
         if self.regions and fallback is None:
             raise ConversionError(
                 "these equations have no plain TensorFlow form:\n"

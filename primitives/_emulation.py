@@ -26,6 +26,16 @@ def is_storage_only(dtype: tf.DType) -> bool:
     return dtype.name.startswith(("float8", "float4")) or dtype.name.endswith(("int4", "int2"))
 
 
+def kept_from_xla(x: tf.Tensor) -> tf.Tensor:
+    """Makes `jit_compile=True` fail on an argument or a result that it would garble.
+
+    XLA packs narrow integers into bytes, and TensorFlow does not. XLA lacks this identity op.
+    """
+    if not x.dtype.name.endswith(("int4", "int2")):
+        return x
+    return tf.raw_ops.DebugGradientIdentity(input=x, name="jit_compile_needs_8_bits_or_more")
+
+
 def wider(dtype: tf.DType) -> tf.DType:
     """A type with kernels everywhere that holds every value of `dtype`."""
     if "float" in dtype.name:

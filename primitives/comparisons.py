@@ -113,13 +113,13 @@ def _extreme(
         return tf.where((x > y if largest else x < y) | tf.not_equal(x, x), x, y)
     if known_x is not None:
         x, y, known_y = y, x, known_x
-    if known_y is not None and np.all(known_y != 0):
+    if known_y is not None and np.all(np.abs(known_y) > 0):
         return pick(x, y)
-    # Between two zeros, TensorFlow's op picks either.
+    # Between two zeros, TensorFlow's op picks either. Under XLA, it drops a NaN in `y`.
     beats = tf.greater if largest else tf.less
     if known_y is None or any(known_y.tobytes()):
-        tie = tf.where(beats(tf.math.reciprocal(x), 0), x, y)
-        return tf.where(tf.equal(x, y), tie, pick(x, y))
+        wins_tie = tf.equal(x, y) & beats(tf.math.reciprocal(x), 0)
+        return tf.where(beats(x, y) | wins_tie | tf.math.is_nan(x), x, y)
     return tf.abs(pick(x, y)) if largest else tf.where(x > y, y, x)
 
 

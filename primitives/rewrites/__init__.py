@@ -38,7 +38,6 @@ from jax2tf.primitives.rewrites.hoist import hoist_invariants
 from jax2tf.primitives.rewrites.leaky_relu import leaky_relu
 from jax2tf.primitives.rewrites.lite_division import divide_by_shifting
 from jax2tf.primitives.rewrites.summed_operands import mark_summed_operands
-from jax2tf.primitives.rewrites.update_in_place import update_in_place
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,7 +63,7 @@ def optimize(graph: Graph, options: Options) -> None:
     run(*clip.PATTERNS, leaky_relu, *activations.PATTERNS, *mean.PATTERNS)
     run(join_splits.add, merge_lookups.merge)
     if options.lite:
-        run(softmax.any_softmax, *lite_activations.PATTERNS, divide_by_shifting)
+        run(softmax.lite_softmax, *lite_activations.PATTERNS, divide_by_shifting)
     else:
         run(softmax.large_softmax, sink_reshapes.through_statistics, *layer_norm.PATTERNS)
 
@@ -97,6 +96,4 @@ def optimize(graph: Graph, options: Options) -> None:
     if not options.lite:
         moves = matmul.batch_axes_first, simplify.transpose_of_unit_axes, gather_rows.transpose
         sweep(graph, [*simplify.PATTERNS, *moves], options.frozen)
-    if not options.portable:
-        update_in_place(graph)
     hoist_invariants(graph)

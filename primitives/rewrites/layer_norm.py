@@ -15,6 +15,7 @@ from jax2tf.primitives._context import Context
 from jax2tf.primitives._cost import is_small
 from jax2tf.primitives._graph import Node, Value, constant
 from jax2tf.primitives._registry import rule
+from jax2tf.primitives._sums import MAX_IN_LANES
 from jax2tf.primitives.rewrites._algebra import ancestors, equal, expand, term
 from jax2tf.primitives.rewrites._editor import Editor, producer, scalar_of
 
@@ -28,7 +29,8 @@ def layer_norm(edit: Editor, node: Node) -> Value | None:
         if root.node and root.op in ("rsqrt", "sqrt") and (found := _moments(root.node.inputs[0])):
             x, mean, epsilon = found
             affine = _scale_and_offset(node.output, x, mean, root)
-            if affine is not None and x.shape == node.output.shape and not is_small(x.shape):
+            suits = not is_small(x.shape) and x.shape[-1] <= MAX_IN_LANES
+            if affine is not None and x.shape == node.output.shape and suits:
                 return _build(edit, x, *affine, epsilon)
     return None
 
@@ -147,6 +149,8 @@ def _stepwise(x: tf.Tensor, scale: tf.Tensor, offset: tf.Tensor, epsilon: float)
 
 
 def _fused(x: tf.Tensor, scale: tf.Tensor, offset: tf.Tensor, epsilon: float) -> tf.Tensor:
+    # XLA's batch norm takes mean(x^2) - mean(x)^2, which cancels unless the mean is small.
+    x -= tf.reduce_mean(x, -1, keepdims=True)
     # Grappler would fold reshapes, known sizes, ones and zeros away before it seeks the pattern.
     shape = tf.shape(x)
     x, rows, scale, offset = (pin(tf.identity(t)) for t in (x, shape[:1], scale, offset))

@@ -1,0 +1,73 @@
+"""Plain ops give JAX's values and gradients when TensorFlow compiles them with XLA."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import tensorflow as tf
+from jax import lax
+
+from tests.support.arrays import all_pairs, edge_values, normal, special, whole
+from tests.support.plain import assert_like_jax, run_compiled, run_plain
+from tests.support.saving import assert_same, reloaded
+
+
+def compiled(fn):
+    return tf.function(lambda x: fn(x), jit_compile=True, autograph=False)
+
+
+def layer_norm(x):
+    centred = x - x.mean(-1, keepdims=True)
+    return centred * lax.rsqrt((centred**2).mean(-1, keepdims=True) + 1e-5)
+
+
+def test_a_layer_norm_with_a_large_mean(tmp_path):
+    model = reloaded(tmp_path, layer_norm, [tf.TensorSpec([None, 32, 256])])
+    x = normal(33, 32, 256) + 1000
+    assert_same(compiled(model)(x), jax.jit(layer_norm)(x), 1e-3)
+
+
+@pytest.mark.parametrize("portable", [True, False])
+def test_a_layer_norm_of_a_known_size_with_a_large_mean(portable):
+    x = normal(600, 256) + 1000
+    got = run_plain(layer_norm, x, portable=portable, jit_compile=True)
+    assert_same(got, jax.jit(layer_norm)(x), 1e-3)
+
+
+def test_a_cache_update_loop(tmp_path):
+    def fn(x):
+        step = lambda t, cache: lax.dynamic_update_slice(cache, x[:, None] + t, (0, t, 0))
+        return lax.fori_loop(0, 3, step, jnp.zeros((x.shape[0], 64, 128)))
+
+    model, x = reloaded(tmp_path, fn, [tf.TensorSpec([None, 128])]), normal(2, 128)
+    assert_same(compiled(model)(x), jax.jit(fn)(x))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
+def test_extremes_keep_nan(dtype):
+    def pairwise(x, y):
+        bounded = jax.nn.relu(x), jax.nn.relu6(x), jnp.minimum(2, x), jnp.maximum(x, np.nan)
+        activations = jax.nn.leaky_relu(x), jax.nn.hard_tanh(x), jnp.maximum(-1, x)
+        return lax.max(x, y), lax.min(x, y), lax.clamp(y, x, y + 1), bounded, activations
+
+    def reductions(x):
+        pooled = lax.reduce_window(x, -np.inf, lax.max, (2, 2), (1, 1), "SAME")
+        scattered = x.at[jnp.array([0, 0])].max(x[1:3])
+        return x.max(0), x.min(1), x.argmax(0), lax.cummax(x), pooled, scattered
+
+    options = {"run": run_compiled, "signed_zeros": False}
+    assert_like_jax(pairwise, *all_pairs(edge_values(dtype)), **options)
+    assert_like_jax(reductions, special(9, 20, dtype=dtype, largest=False), **options)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int16", "uint16", "uint32", "uint64"])
+def test_running_totals_of_integers(dtype):
+    with jax.enable_x64(dtype == "uint64"):
+        fn = lambda x: (lax.cumsum(x), lax.cumprod(x, reverse=True))
+        assert_like_jax(fn, whole(40, dtype=dtype) | 1, run=run_compiled)
+
+
+@pytest.mark.parametrize(("given", "returned"), [(jnp.int4, np.int8), (np.int8, jnp.uint4)])
+def test_integers_that_xla_would_garble_are_refused(given, returned):
+    with pytest.raises(tf.errors.InvalidArgumentError, match="needs_8_bits"):
+        run_compiled(lambda x: x.astype(returned), whole(6).astype(given))
