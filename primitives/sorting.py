@@ -66,8 +66,8 @@ def _selection(rows: jax.Array, order: jax.Array, axis: int) -> list[jax.Array]:
 def _rank(x: jax.Array, total: bool) -> jax.Array:
     """Signed integers in the order of `x`.
 
-    A total order puts -0 below 0 and a NaN at the end that its sign gives. Otherwise the zeros are
-    equal and every NaN is last.
+    A total order puts -0 below 0 and a NaN at the end that its sign gives. Otherwise the zeros and
+    the subnormal numbers are equal, and every NaN is last.
     """
     signed: Any = np.dtype(np.int64 if x.dtype.itemsize == 8 else np.int32)
     lowest, highest = (signed.type(bound) for bound in (np.iinfo(signed).min, np.iinfo(signed).max))
@@ -79,7 +79,8 @@ def _rank(x: jax.Array, total: bool) -> jax.Array:
     bits = lax.bitcast_convert_type(x, signed)
     if total:
         return lax.select(bits < 0, lowest - bits - 1, bits)
-    return jnp.where(jnp.isnan(x), highest, lax.select(bits < 0, lowest - bits, bits))
+    rank = jnp.where(abs(x) < jnp.finfo(x.dtype).tiny, 0, lax.select(bits < 0, lowest - bits, bits))
+    return jnp.where(jnp.isnan(x), highest, rank)
 
 
 def _largest(rank: jax.Array, count: Any) -> jax.Array:

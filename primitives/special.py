@@ -67,7 +67,21 @@ def _inverse_erf(ctx: Context, x: tf.Tensor) -> tf.Tensor:
 
 def _incomplete_gamma(a: tf.Tensor, x: tf.Tensor, *, upper: bool) -> tf.Tensor:
     value = (tf.math.igammac if upper else tf.math.igamma)(a, x)
-    return _on_gamma_domain(a, x, tf.where(tf.equal(a, 0), like(x, not upper), value))
+    value = tf.where(tf.equal(a, np.inf), like(x, upper), value)
+    value = tf.where(tf.equal(a, 0), like(x, not upper), value)
+    undefined = tf.equal(a, np.inf) & tf.equal(x, np.inf)
+    if not upper:
+        undefined |= tf.equal(a, 0) & (x < 1)
+    return _on_gamma_domain(a, x, _nan_where(undefined, value))
+
+
+def _incomplete_gamma_slope(a: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
+    undefined = (x > 0) & tf.equal(tf.maximum(a, x), np.inf)
+    return _on_gamma_domain(a, x, _nan_where(undefined, tf.raw_ops.IgammaGradA(a=a, x=x)))
+
+
+def _nan_where(undefined: tf.Tensor, value: tf.Tensor) -> tf.Tensor:
+    return tf.where(undefined, like(value, np.nan), value)
 
 
 def _on_gamma_domain(a: tf.Tensor, x: tf.Tensor, value: tf.Tensor) -> tf.Tensor:
@@ -84,16 +98,34 @@ def _incomplete_beta(a: tf.Tensor, b: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
     return tf.where(defined, value, like(x, np.nan))
 
 
+def _digamma(x: tf.Tensor) -> tf.Tensor:
+    return tf.where(tf.equal(x, 0), -1 / x, tf.math.digamma(x))
+
+
+def _polygamma(order: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
+    vanishes = tf.equal(x, np.inf) & (order > 0) & tf.equal(order, tf.floor(order))
+    zero = tf.where(tf.equal(order % 2, 0), like(x, -0.0), like(x, 0))
+    value = tf.where(vanishes, zero, tf.math.polygamma(order, x))
+    return _nan_where(tf.equal(order, np.inf), tf.where(tf.equal(order, 0), _digamma(x), value))
+
+
+def _zeta(s: tf.Tensor, q: tf.Tensor) -> tf.Tensor:
+    value = tf.where(tf.equal(q, np.inf) & (s > 1), like(s, 0), tf.math.zeta(s, q))
+    even_pole = (q <= 0) & tf.equal(q, tf.floor(q)) & tf.equal(s % 2, 0)
+    value = tf.where(even_pole | tf.equal(s, 1), like(s, np.inf), value)
+    return _nan_where(tf.equal(s, np.inf), value)
+
+
 _FUNCTIONS: dict[str, Callable[..., tf.Tensor]] = {
     "lgamma": tf.math.lgamma,
-    "digamma": lambda x: tf.where(tf.equal(x, 0), -1 / x, tf.math.digamma(x)),
-    "polygamma": tf.math.polygamma,
+    "digamma": _digamma,
+    "polygamma": _polygamma,
     "igamma": functools.partial(_incomplete_gamma, upper=False),
     "igammac": functools.partial(_incomplete_gamma, upper=True),
-    "igamma_grad_a": lambda a, x: _on_gamma_domain(a, x, tf.raw_ops.IgammaGradA(a=a, x=x)),
+    "igamma_grad_a": _incomplete_gamma_slope,
     "random_gamma_grad": lambda a, x: tf.raw_ops.RandomGammaGrad(alpha=a, sample=x),
     "regularized_incomplete_beta": _incomplete_beta,
-    "zeta": tf.math.zeta,
+    "zeta": _zeta,
     "bessel_i0e": tf.math.bessel_i0e,
     "bessel_i1e": lambda x: tf.where(tf.equal(x, 0), x, tf.math.bessel_i1e(x)),
 }

@@ -7,7 +7,7 @@ import pytest
 from jax import lax
 
 from tests.support.arrays import all_pairs, edge_values, whole
-from tests.support.plain import assert_like_jax, op_types, run_lite
+from tests.support.plain import assert_like_jax, op_types, run_compiled, run_lite, run_plain
 from tests.support.sampling import slow
 
 ROUNDING = "abs neg sign floor ceil round square is_finite one_minus_square"
@@ -92,6 +92,13 @@ def test_gamma_and_beta_functions():
     a, x = all_pairs(np.float32([0, 1, 2, 7.7, -1, np.nan]))
     assert_like_jax(each("igamma igammac"), a, x)
     assert_like_jax(lambda a, x: [lax.betainc(a, a[::-1], v) for v in (x / 2, x * 0)], a, x)
+
+
+@pytest.mark.parametrize("run", [run_plain, slow(run_compiled)])
+def test_special_functions_at_poles_and_infinities(run):
+    pairs = all_pairs(np.float32([np.inf, -np.inf, np.nan, 0, 1, 2, 0.5, -1, -2]))
+    fn = each("polygamma igamma igammac igamma_grad_a zeta")
+    assert_like_jax(fn, *pairs, run=run, signed_zeros=False)
 
 
 @pytest.mark.parametrize("constant", [0.0, -0.0, 0.5, np.inf, np.nan])

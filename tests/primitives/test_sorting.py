@@ -49,3 +49,7 @@ def test_gradient_follows_the_order():
         return (jnp.sort(x) * np.arange(6)).sum() + (lax.top_k(x, 2)[0] * np.array([9, 20])).sum()
 
     check(jax.grad(loss), whole(3, 6), shapes=["b, 6"])
+
+
+def test_subnormal_numbers_sort_as_zeros():
+    assert_like_jax(jnp.argsort, np.float32([2e-40, 1e-40, 0, -1e-40, 2e-38, -2e-38]))
