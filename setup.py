@@ -53,6 +53,7 @@ setup(
         "numpy<2.6",  # TensorFlow 2.22 cannot import 2.6
         "ml_dtypes",
         "absl-py",
+        "filelock>=3.30",
         "tqdm",
     ],
     extras_require=EXTRAS,

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import gc
+import sys
 from collections.abc import Iterator, Sequence
 
 from jax2tf.saved_models._function import Function
@@ -28,5 +29,5 @@ def release(functions: Sequence[Function]) -> None:
         return
     gc.collect()  # TensorFlow's objects hold their variables in cycles
     # glibc keeps freed memory for the thread that allocated it, and each step has its own threads.
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)

@@ -2,24 +2,26 @@
 
 A model is written in a hidden staging folder beside its target. The writer holds a lock in that
 folder, which the system releases however the process ends, so an unlocked one is a leftover.
+Only its owner can enter a staging folder.
 """
 
 import contextlib
 import ctypes
 import dataclasses
 import errno
-import fcntl
 import os
 import shutil
+import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+import filelock
 import tensorflow as tf
 
 from jax2tf._errors import Error, ModelError
+from jax2tf.saved_models import _in_place, _user_files
 from jax2tf.saved_models._folder import (
-    GRAPH_FILES,
     StrPath,
     brief,
     is_saved_model,
@@ -31,11 +33,6 @@ from jax2tf.saved_models._folder import (
 type Version = int | str | None
 
 _STAGING_PREFIX = ".jax2tf-staging-"
-_MODEL_ENTRIES = {
-    *GRAPH_FILES,
-    *("variables", "assets", "assets.extra", "debug", "fingerprint.pb", "keras_metadata.pb"),
-    *("batching_params.pbtxt", ".DS_Store"),
-}
 _OCCUPIED = (errno.ENOTEMPTY, errno.EEXIST)
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
@@ -83,11 +80,14 @@ def publishing_file(path: StrPath) -> Iterator[Path]:
     target = Path(path).expanduser().resolve()
     if target.is_dir():
         raise ModelError(f"'{path}' is a folder. Name the file to write.")
+    if target.exists() and not target.is_file():
+        raise ModelError(f"'{path}' is a device or a pipe. Name a file to write.")
     with _explain_write_errors(Path(path)), _staging(target.parent) as staging:
         draft = staging / f"new{target.suffix}"
         yield draft
         _flush(draft)
-        draft.replace(target)
+        _user_files.keep_access(target, draft)
+        _in_place.move_file(draft, target)
 
 
 def _check_replaceable(target: Path) -> None:
@@ -95,9 +95,9 @@ def _check_replaceable(target: Path) -> None:
         return
     if not target.is_dir():
         raise ModelError(f"'{target}' is a file, which save does not replace. Choose another path.")
-    entries = set(os.listdir(target))
-    if is_saved_model(target):
-        entries -= _MODEL_ENTRIES
+    entries = set(os.listdir(target)) - {".DS_Store"}
+    if is_saved_model(target) or _user_files.UNFINISHED_FILE in entries:
+        entries.clear()
     elif versions(target):
         raise ModelError(
             f"'{target}' holds numbered versions, which save does not replace. "
@@ -137,22 +137,90 @@ def _free_version(base: Path, version: Version) -> int:
 
 def _add_version(draft: Path, base: Path, version: Version) -> str:
     while True:
-        name = str(_free_version(base, version))
-        if _rename_if_free(draft, base / name):
-            return name
+        target = base / str(_free_version(base, version))
+        try:
+            if _rename_if_free(draft, target):
+                return target.name
+        except OSError as error:
+            if error.errno not in _in_place.UNSUPPORTED:
+                raise
+            if _fill_if_free(draft, target):
+                return target.name
+
+
+def _fill_if_free(draft: Path, target: Path) -> bool:
+    try:
+        target.mkdir()
+    except FileExistsError:
+        return False
+    try:
+        _in_place.fill(draft, target)
+    except BaseException:
+        _remove(target)
+        raise
+    return True
 
 
 def _replace(draft: Path, target: Path) -> None:
-    while not _rename_if_free(draft, target):
+    while not _take_over(draft, target):
+        pass
+    try:
+        replaced = _swap(draft, target)
+    except OSError as error:
+        if error.errno not in _in_place.UNSUPPORTED:
+            raise
+        _in_place.fill(draft, target)
+        return
+    if replaced:  # a file may have come since
+        with contextlib.suppress(FileNotFoundError, FileExistsError):
+            _user_files.carry_over(_user_files.users_entries(replaced), replaced, target)
+
+
+def _take_over(draft: Path, target: Path) -> bool:
+    """Gives the draft the target's permissions and the user's files. False if that changed."""
+    if (seen := _identity(target)) is None:
+        return True
+    try:
         _check_replaceable(target)
+        theirs = _user_files.users_entries(target)
+        if _identity(target) != seen:
+            return False
+        _user_files.make_room(theirs, target, draft)
+        ours = [".", *_user_files.entries(draft)]
+        _user_files.carry_over(theirs, target, draft)
+        for name in reversed(ours):
+            _user_files.keep_access(target / name, draft / name)
+    except FileNotFoundError, ModelError:
+        if _identity(target) == seen:
+            raise
+        return False
+    return True
+
+
+def _identity(folder: Path) -> tuple[int, int] | None:
+    """Changes when a racing export replaces the folder."""
+    try:
+        status = folder.stat()
+    except FileNotFoundError:
+        return None
+    return status.st_ino, status.st_ctime_ns
+
+
+def _swap(draft: Path, target: Path) -> Path | None:
+    """Moves the draft to the target. Returns where the folder that was there is now."""
+    replaced = None
+    while not _rename_if_free(draft, target):
+        with contextlib.suppress(FileNotFoundError):  # a racing export moved it first
+            _check_replaceable(target)
         if _exchange(draft, target):
-            return
+            return draft
         # For a moment there is no model. After a kill here, the next save puts the old one back.
         previous = draft.with_name("previous")
-        shutil.rmtree(previous, ignore_errors=True)
+        _remove(previous)
         previous.mkdir()
-        with contextlib.suppress(FileNotFoundError):  # a racing export moved it first
-            target.rename(previous / target.name)
+        with contextlib.suppress(FileNotFoundError):
+            replaced = target.rename(previous / target.name)
+    return replaced
 
 
 def _rename_if_free(draft: Path, target: Path) -> bool:
@@ -167,6 +235,8 @@ def _rename_if_free(draft: Path, target: Path) -> bool:
 
 def _exchange(first: Path, second: Path) -> bool:
     """Swaps two folders at once; false where the system or the file system can't."""
+    if sys.platform == "win32":
+        return False
     libc = ctypes.CDLL(None)
     swap = getattr(libc, "renameat2", None)
     if swap is not None:
@@ -178,27 +248,35 @@ def _exchange(first: Path, second: Path) -> bool:
 @contextlib.contextmanager
 def _staging(parent: Path) -> Iterator[Path]:
     parent.mkdir(parents=True, exist_ok=True)
-    for leftover in parent.glob(f"{_STAGING_PREFIX}*"):
-        with contextlib.suppress(OSError), _locked(leftover):
-            _discard(leftover)
     with contextlib.ExitStack() as stack:
         while True:
             staging = Path(tempfile.mkdtemp(prefix=_STAGING_PREFIX, dir=parent))
             # Until it is locked, a racing export may take it for a leftover.
             with contextlib.suppress(FileNotFoundError, BlockingIOError):
-                stack.enter_context(_locked(staging))
+                has_locks = stack.enter_context(_locked(staging))
                 break
         stack.callback(_discard, staging)
+        if has_locks:  # or there is no telling a leftover from a running export's folder
+            for leftover in set(parent.glob(f"{_STAGING_PREFIX}*")) - {staging}:
+                with contextlib.suppress(OSError), _locked(leftover) as is_locked:
+                    if is_locked:
+                        _discard(leftover)
         yield staging
 
 
 @contextlib.contextmanager
-def _locked(staging: Path) -> Iterator[None]:
+def _locked(staging: Path) -> Iterator[bool]:
+    """Gives whether the file system has locks. Raises if another export holds this one."""
     with open(staging / "lock", "a") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        if not os.path.samestat(os.fstat(lock.fileno()), os.stat(lock.name)):
+        try:
+            is_ours = filelock.lock_descriptor(lock.fileno(), blocking=False)
+        except OSError:
+            is_ours = None
+        if is_ours is False:
+            raise BlockingIOError(lock.name)
+        if is_ours and not os.path.samestat(os.fstat(lock.fileno()), os.stat(lock.name)):
             raise FileNotFoundError(lock.name)
-        yield
+        yield bool(is_ours)
 
 
 def _discard(staging: Path) -> None:
@@ -206,18 +284,33 @@ def _discard(staging: Path) -> None:
         if (staging / "new").exists():  # its successor was never published
             _rename_if_free(previous, staging.parent / previous.name)
     # Renamed first, so that no export can lock a folder that is half removed and then use it.
-    doomed = staging.rename(staging.with_name(f"{staging.name}x"))
-    shutil.rmtree(doomed, ignore_errors=True)
+    with contextlib.suppress(OSError):
+        staging = staging.rename(staging.with_name(f"{staging.name}x"))
+    _remove(staging)
+
+
+def _remove(folder: Path) -> None:
+    for parent, _, _ in folder.walk():
+        if not os.access(parent, os.W_OK):  # or it could not be emptied
+            with contextlib.suppress(OSError):
+                parent.chmod(0o700)
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 def _flush(*paths: Path) -> None:
     """Without this, a power cut soon after the rename could leave empty files under the name."""
     for path in paths:
-        descriptor = os.open(path, os.O_RDONLY)
+        is_folder = path.is_dir()
         try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+            descriptor = os.open(path, os.O_RDONLY if is_folder else os.O_RDWR)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+        except OSError as error:
+            # Windows cannot open a folder, and some mounts flush no folders, or nothing at all.
+            if error.errno not in _in_place.UNSUPPORTED and not isinstance(error, PermissionError):
+                raise
 
 
 @contextlib.contextmanager

@@ -1,11 +1,15 @@
 """Whatever happens to an export, its target is the whole old model or the whole new one."""
 
 import concurrent.futures
+import errno
+import fcntl
 import itertools
 import os
+import re
 import resource
 import shutil
 import signal
+import stat
 import subprocess
 import sys
 import tempfile
@@ -17,8 +21,11 @@ import pytest
 import tensorflow as tf
 
 import jax2tf
-from jax2tf.saved_models import _publish
+from jax2tf.saved_models import _in_place, _publish
 from jax2tf.saved_models._publish import publishing, publishing_file
+from jax2tf.saved_models._records import BATCHING_FILE, WARMUP_FILE
+from jax2tf.saved_models._retarget import retarget
+from jax2tf.saved_models._user_files import write_checksums
 from jax2tf.saved_models._verify import verify
 from tests.support.saving import ROWS, floats
 
@@ -35,6 +42,29 @@ def publish(path, text, version=None):
 
 def contents(path):
     return {(path / name).read_text() for name in FILES}
+
+
+@pytest.fixture
+def bucket(monkeypatch):
+    """A mount without locks or links, that neither flushes nor renames a folder."""
+
+    def lacking(function, applies=lambda *_: True):
+        def call(*args, **options):
+            if applies(args[0]):
+                raise OSError(errno.ENOTSUP, os.strerror(errno.ENOTSUP))
+            return function(*args, **options)
+
+        return call
+
+    monkeypatch.setattr(fcntl, "flock", lacking(fcntl.flock))
+    monkeypatch.setattr(os, "link", lacking(os.link))
+    for name in ("fsync", "rename", "replace"):
+        monkeypatch.setattr(os, name, lacking(getattr(os, name), os.path.isdir))
+    monkeypatch.setattr(_publish, "_exchange", lambda *_: False)
+
+
+def mode(path):
+    return stat.S_IMODE(path.stat().st_mode)
 
 
 def snapshot(path):
@@ -67,24 +97,25 @@ def die_at(step):
     sys.addaudithook(hook)
 
 
-@pytest.mark.parametrize("mode", ["exchange", "two renames", "version"])
-def test_killed_at_every_step(tmp_path, monkeypatch, mode):
-    if mode == "two renames":  # as on a network file system
+@pytest.mark.parametrize("way", ["exchange", "two renames", "version"])
+def test_killed_at_every_step(tmp_path, monkeypatch, way):
+    if way == "two renames":  # as on a network file system
         monkeypatch.setattr(_publish, "_exchange", lambda *_: False)
-    version = "next" if mode == "version" else None
+    version = "next" if way == "version" else None
     seen = set()
     for step in itertools.count():
         target = tmp_path / str(step) / "model"
-        publish(target, "old", version)
+        notes = publish(target, "old", version) / "variables/notes"
+        notes.write_text("mine")
         status = fork(lambda: (die_at(step), publish(target, "new", version)))()  # noqa: B023
-        if mode == "two renames":  # the next export restores the old model, even if it fails
+        if way == "two renames":  # the next export restores the old model, even if it fails
             with pytest.raises(ZeroDivisionError), publishing(target):
                 raise ZeroDivisionError
         newest = max(target.glob("[0-9]")) if version else target
         assert contents(newest) in ({"old"}, {"new"})
         seen |= contents(newest)
         newest = publish(target, "next", version)
-        assert not list(newest.parent.glob(".*"))
+        assert not list(newest.parent.glob(".*")) and notes.read_text() == "mine"
         if status == 0:
             break
         assert status == -signal.SIGKILL
@@ -108,8 +139,12 @@ def test_a_killed_save_leaves_the_old_model(tmp_path):
     assert os.listdir(tmp_path) == ["model"]
 
 
+@pytest.mark.parametrize("mount", [None, "bucket"])
 @pytest.mark.parametrize("version", [None, "next"])
-def test_racing_exports(tmp_path, version):
+def test_racing_exports(tmp_path, request, version, mount):
+    if mount:
+        request.getfixturevalue(mount)
+
     def export(name):
         return lambda: [publish(tmp_path / "model", f"{name}{n}", version) for n in range(15)]
 
@@ -168,7 +203,6 @@ def test_no_permission():
         (["model"], "model", None, "is a file"),
         (["model"], "model", 1, "Not a directory"),
         (["model/thesis.tex"], "model", None, r"not part of a SavedModel \(thesis.tex\)"),
-        (["model/saved_model.pb", "model/notes.txt"], "model", None, r"\(notes.txt\)"),
         (["model/assets/photo.jpg"], "model", None, r"\(assets\)"),
         (["model/1/saved_model.pb"], "model", None, 'Pass version="next"'),
         (["model/saved_model.pb"], "model", 2, "is a SavedModel, but with version="),
@@ -223,3 +257,123 @@ def test_a_file_is_replaced_only_on_success(tmp_path):
     assert snapshot(tmp_path) == {file: b"old"}
     with pytest.raises(jax2tf.ModelError, match="is a folder"), publishing_file(tmp_path):
         pass
+
+
+def test_a_private_folder_stays_private(tmp_path):
+    (tmp_path / "model").mkdir(0o700)
+    jax2tf.save(tmp_path / "model", jnp.sin, [ROWS])
+    assert mode(tmp_path / "model") == 0o700
+
+
+def test_permissions_are_kept_at_any_depth_and_a_draft_is_private(tmp_path):
+    model, modes = publish(tmp_path / "model", "old"), {".": 0o750, "variables": 0o700}
+    modes |= dict.fromkeys(FILES, 0o600)
+    for name, bits in modes.items():
+        (model / name).chmod(bits)
+    publish(model, "new")
+    assert {name: mode(model / name) for name in modes} == modes and contents(model) == {"new"}
+    with publishing_file(model / FILES[0]) as draft:
+        draft.write_text("newer")
+        assert mode(draft.parent) == 0o700
+    assert mode(model / FILES[0]) == 0o600
+
+
+@pytest.mark.parametrize("mount", [None, "bucket"])
+def test_the_users_files_outlive_the_model(tmp_path, request, mount):
+    if mount:
+        request.getfixturevalue(mount)
+    model, outside = publish(tmp_path / "model", "old"), publish(tmp_path / "outside", "other")
+    names = ["notes", "assets.extra/labels", "assets/photo", "variables/a/b", "saved_model.pbtxt"]
+    for name in (*names, BATCHING_FILE, WARMUP_FILE):
+        (model / name).parent.mkdir(exist_ok=True)
+        (model / name).write_text(name)
+    (model / "empty").mkdir(0o710)
+    links = {"folder": outside, "assets/relative": Path("photo"), "broken": Path("nowhere")}
+    for name, destination in links.items():
+        (model / name).symlink_to(destination)
+    (model / "variables/variables.data-00001-of-00002").write_text("old")
+    publish(model, "new")
+    assert contents(model) == {"new"} and contents(outside) == {"other"}
+    assert all((model / name).read_text() == name for name in (*names, BATCHING_FILE, WARMUP_FILE))
+    assert {name: (model / name).readlink() for name in links} == links
+    assert mode(model / "empty") == 0o710 and not list(model.glob("variables/*.data-*"))
+    assert sorted(os.listdir(tmp_path)) == ["model", "outside"]
+
+
+def test_a_file_that_comes_at_the_last_moment_is_kept(tmp_path, monkeypatch):
+    model, exchange = publish(tmp_path / "model", "old"), _publish._exchange
+    monkeypatch.setattr(
+        _publish, "_exchange", lambda *both: (model / "late").touch() or exchange(*both)
+    )
+    publish(model, "new")
+    assert (model / "late").exists() and contents(model) == {"new"}
+
+
+def test_a_link_in_the_place_of_the_models_folder_is_refused(tmp_path):
+    model = publish(tmp_path / "model", "old")
+    (model / "variables").rename(tmp_path / "shared")
+    (model / "variables").symlink_to(tmp_path / "shared")
+    with pytest.raises(jax2tf.ModelError, match="variables' is not as jax2tf wrote it"):
+        publish(model, "new")
+    assert contents(model) == {"old"}
+
+
+def test_a_second_save_does_not_delete_the_users_files(tmp_path):
+    model = jax2tf.save(tmp_path / "model", jnp.sin, [ROWS], batch_buckets=[2]).path
+    (model / "assets.extra/labels.txt").write_text("cat")
+    (model / "link").symlink_to("assets.extra/labels.txt")
+    write_checksums(model)
+    retarget(model, model)
+    jax2tf.save(model, jnp.cos, [ROWS])
+    assert (model / "assets.extra/labels.txt").read_text() == "cat"
+    assert (model / "link").is_symlink() and not (model / BATCHING_FILE).exists()
+    write_checksums(model)
+    (model / WARMUP_FILE).write_text("my own requests")
+    before = snapshot(tmp_path)
+    with pytest.raises(jax2tf.ModelError, match="warmup_requests' is not as jax2tf wrote it"):
+        jax2tf.save(model, jnp.sin, [ROWS])
+    assert snapshot(tmp_path) == before
+
+
+def test_models_from_elsewhere_leave_only_the_users_files(tmp_path):
+    stored = Path(__file__).parent / "stored/format_1/tf"
+    (tmp_path / "words.txt").write_text("a")
+    module = tf.Module()
+    module.words, module.weight = tf.saved_model.Asset(tmp_path / "words.txt"), tf.Variable(1.0)
+    tf.saved_model.save(module, tmp_path / "plain")
+    for model in (tmp_path / "plain", shutil.copytree(stored, tmp_path / "format_1")):
+        (model / "assets").mkdir(exist_ok=True)
+        (model / "assets/mine.txt").write_text("b")
+        publish(model, "new")
+        assert set(snapshot(model)) == {model / name for name in (*FILES, "assets/mine.txt")}
+
+
+def test_in_a_bucket_a_kill_leaves_no_mixture_and_the_next_save_works(
+    tmp_path, bucket, monkeypatch
+):
+    monkeypatch.setattr(_in_place, "_LEASE_SECONDS", 0.1)
+    monkeypatch.setattr(_in_place, "_WAIT_SECONDS", 1)
+    seen = set()
+    for step in itertools.count():
+        target = publish(tmp_path / str(step) / "model", "old")
+        (target / "notes").write_text("mine")
+        status = fork(lambda: (die_at(step), publish(target, "new")))()  # noqa: B023
+        whole = contents(target) if (target / FILES[0]).exists() else {"none"}
+        assert len(whole) == 1
+        seen |= whole
+        lock = target.with_name(".jax2tf-lock-model")
+        if lock.exists() and not lock.read_bytes():  # killed before it could sign the lock
+            with pytest.raises(jax2tf.ModelError, match=f"delete '{lock}'"):
+                publish(target, "next")
+            lock.unlink()
+        assert contents(publish(target, "next")) == {"next"}
+        assert sorted(os.listdir(target)) == ["notes", "saved_model.pb", "variables"]
+        if status == 0:
+            break
+    assert seen == {"old", "none", "new"}
+
+
+def test_nothing_that_only_unix_has_is_imported():
+    sources = Path(jax2tf.__file__).parent.rglob("*.py", recurse_symlinks=True)
+    imports = re.compile(r"^(import|from) (fcntl|resource|pwd|grp|termios|posix)\b", re.MULTILINE)
+    assert not [source for source in sources if imports.search(source.read_text("utf-8"))]
