@@ -37,12 +37,13 @@ def finished(fn: Callable[..., Any], *args: Any) -> harness.Call:
 def tiny_calls() -> Iterator[harness.Row]:
     x = jnp.arange(8.0)
     tiny = lambda v: tf.reduce_sum(tf.sin(v))
-    for work, transform, expected, target in [
-        ("jitted", jax.jit, np.sin(x).sum(), 8),
-        ("eager", lambda fn: fn, np.sin(x).sum(), 3),
-        ("eager gradient", jax.grad, np.cos(x), 2),
+    for work, fn, transform, expected, target in [
+        ("jitted", tiny, jax.jit, np.sin(x).sum(), 8),
+        ("eager", tiny, lambda fn: fn, np.sin(x).sum(), 3),
+        ("eager gradient", tiny, jax.grad, np.cos(x), None),
+        ("eager gradient of a tf.function", tf.function(tiny), jax.grad, np.cos(x), 2),
     ]:
-        sides = {name: finished(transform(b.call_tf(tiny)), x) for name, b in BRIDGES.items()}
+        sides = {name: finished(transform(b.call_tf(fn)), x) for name, b in BRIDGES.items()}
         yield harness.compare(f"call_tf, tiny, {work}", sides, expected, target=target)
 
 

@@ -1,6 +1,7 @@
 """`vmap` rules: TensorFlow's vectorizer where it is faithful, and otherwise a loop."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,9 +10,13 @@ import jax.numpy as jnp
 import tensorflow as tf
 from jax.interpreters import batching
 
+from jax2tf._call_tf import _derivatives
 from jax2tf._call_tf._function import Function, Tensors
 from jax2tf._call_tf._graphs import BRANCHES, LOOPS
+from jax2tf._call_tf._inference import result_shapes
 from jax2tf._call_tf._primitive import call, call_p, tangent, tangent_p
+from jax2tf._compat.primitives import is_staging
+from jax2tf._errors import ShapeError
 
 # The vectorizer loses custom gradients, and turns the others into loops that XLA can't compile.
 _LOOP_INSTEAD = ("IdentityN", "Stateless", "TensorList", "Xla", "VarHandleOp", *LOOPS, *BRANCHES)
@@ -24,7 +29,8 @@ def _batch_call(
     args, mapped, size = _to_front(args, axes)
     vectorized = _vectorizer(function)(mapped, size)
     if vectorized is None:
-        results = _loop(lambda row: call(function, row, effect, graph), args, mapped)
+        loop = _python_loop if _needs_values(function, size) else _loop
+        results = loop(lambda row: call(function, row, effect, graph), args, mapped)
     else:
         results = call(vectorized, args, effect, graph)
     return results, [0] * len(results)
@@ -41,6 +47,13 @@ def _batch_tangent(
 ) -> tuple[list[Any], list[int]]:
     args, mapped, size = _to_front(args, axes)
     count = len(function.in_avals)
+    is_jacobian = not any(mapped[:count]) and not function.is_symbolic
+    if is_jacobian and _derivatives.goes_by_rows(function, wrt, outputs):
+        tangents = [
+            arg if has_rows else jax.lax.broadcast(arg, [size])
+            for arg, has_rows in zip(args[count:], mapped[count:])
+        ]
+        return _through_jacobian(function, args[:count], tangents, wrt, outputs), [0] * len(outputs)
     # An argument and its tangent have one shape, so if either has a batch axis then both get one.
     pairs = [(i, j) for j, i in enumerate(wrt, count) if mapped[i] != mapped[j]]
     grown = {i for pair in pairs for i in pair if not mapped[i]}
@@ -51,6 +64,48 @@ def _batch_tangent(
         args = [jax.lax.broadcast(arg, [size]) if i in grown else arg for i, arg in enumerate(args)]
         results = tangent(vectorized, args, wrt, tuple((i, (size, *s)) for i, s in outputs))
     return results, [0] * len(results)
+
+
+def _through_jacobian(
+    function: Function, args: Sequence[Any], tangents: Sequence[Any], wrt: Any, outputs: Any
+) -> list[Any]:
+    """Finds the Jacobian's rows once for a whole batch of tangents."""
+    backward = _derivatives.vjp(function, wrt, outputs)
+    zeros = {i: jnp.zeros(shape, function.out_dtypes[i]) for i, shape in outputs}
+
+    def tangents_of(position: int, shape: Any) -> Any:
+        def entries(index: Any) -> Any:
+            zero = zeros[position]
+            unit = zero.ravel().at[index].set(1).reshape(shape)
+            row = call(backward, [*args, *{**zeros, position: unit}.values()])
+            products = (
+                jnp.tensordot(t, r, r.ndim, precision="highest") for t, r in zip(tangents, row)
+            )
+            return sum(product.real.astype(zero.dtype) for product in products)
+
+        columns = jax.lax.map(entries, jnp.arange(math.prod(shape)))
+        return columns.T.reshape(tangents[0].shape[0], *shape)
+
+    return [tangents_of(*output) for output in outputs]
+
+
+def _needs_values(function: Function, size: Any) -> bool:
+    """Whether only actual calls can show the results' shapes, and those can be made now."""
+    if is_staging() or size == 0:
+        return False
+    try:
+        result_shapes(function)
+    except ShapeError:
+        return True
+    return False
+
+
+def _python_loop(
+    fn: Callable[[list[Any]], Any], args: Sequence[Any], mapped: Sequence[bool]
+) -> list[Any]:
+    batches = [arg for arg, has_rows in zip(args, mapped) if has_rows]
+    results = [fn(_with_rows(args, mapped, rows)) for rows in zip(*batches)]
+    return list(map(jnp.stack, zip(*results)))
 
 
 def _to_front(args: Sequence[Any], axes: Sequence[Any]) -> tuple[list[Any], tuple[bool, ...], Any]:

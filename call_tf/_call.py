@@ -14,7 +14,6 @@ from jax2tf._call_tf._eager import call_eagerly, call_on_tape
 from jax2tf._call_tf._function import Function
 from jax2tf._call_tf._graphs import Kind
 from jax2tf._call_tf._primitive import ORDERED, UNORDERED, call, call_p, inferred_effect
-from jax2tf._call_tf._surroundings import surroundings
 from jax2tf._compat.primitives import is_concrete, is_staging
 
 
@@ -27,9 +26,9 @@ def call_tf(
 ) -> Callable[..., Any]:
     """Makes a TensorFlow function callable from JAX, under any transformation.
 
-    Outside transformations the function runs eagerly. Under them it is traced once for each type
-    of its arguments, then compiled into the JAX program or, where XLA can't do that faithfully,
-    called on the host. Variables that it captures stay live.
+    Outside transformations the function runs eagerly. Under them it is traced on each call,
+    then compiled into the JAX program or, where XLA can't do that faithfully, called on the
+    host. Variables that it captures stay live.
 
     Args:
       callable_tf: takes and returns pytrees of tensors. Keyword arguments that are Python
@@ -58,7 +57,7 @@ def call_tf(
         if not is_staging():
             return callee.unflatten(*call_eagerly(flat_fn, arrays))
         try:
-            function, tree = callee.traced(layout, arrays, surroundings(callable_tf))
+            function, tree = callee.traced(layout, arrays)
         except Exception:
             # Python code that looks at values can't be traced, but eager `grad` has the values.
             if not all(map(is_concrete, [jnp.zeros(()) + 0, *arrays])):
@@ -107,8 +106,8 @@ def call_with_state(
 
 def _call_silently(*arrays: Any, function: Function, effect: Any, graph: bool) -> list[Any]:
     if Kind.OPAQUE in function.summary.kinds and not function.repeatable:
-        function = _state.silenced(function)
-        effect = inferred_effect(function)
+        function = _state.silenced(function, may_rerun=effect is None)
+        effect = effect and inferred_effect(function)
     return call(function, arrays, effect, graph)
 
 

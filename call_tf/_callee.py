@@ -1,8 +1,8 @@
 """The user's function on pytrees, and its traces as flat `Function`s."""
 
+import collections
 import dataclasses
 import enum
-import functools
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -12,16 +12,21 @@ import jax.numpy as jnp
 import numpy as np
 import tensorflow as tf
 
+from jax2tf._call_tf._fingerprint import fingerprint
 from jax2tf._call_tf._function import Function, Tensors
-from jax2tf._call_tf._graphs import trace
+from jax2tf._call_tf._graphs import trace, walk
 from jax2tf._call_tf._inference import check_symbolic_declaration
 from jax2tf._call_tf._replay import replay
 from jax2tf._call_tf._results import check_declared, check_tree, flatten_results
+from jax2tf._compat.graphs import adopt_gradient
 from jax2tf._containers import untracked
 from jax2tf._dtypes import is_key, tensor_spec, to_jax
 
-# Traces that one wrapped function keeps, each for one structure and types of its arguments.
-_KEPT_TRACES = 64
+# One wrapped function keeps traces for so many types of arguments, and so many for each type.
+_KEPT_TYPES = 64
+_KEPT_BEHAVIOURS = 2
+# These keep their own traces.
+_TF_FUNCTIONS = tf.types.experimental.PolymorphicFunction, tf.types.experimental.ConcreteFunction
 
 
 class Default(enum.Enum):
@@ -72,21 +77,35 @@ def as_array(leaf: Any) -> Any:
     return narrowed
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Trace:
+    fingerprint: Hashable
+    function: Function
+    tree: Any
+
+
 class Callee:
-    """The user's function, with its declared results and its traces."""
+    """The user's function, with its declared results and its traces.
+
+    Python code may behave differently on each call, so each call traces it. A `fixed` function,
+    such as a loaded one, is known not to change.
+    """
 
     def __init__(
         self,
         fn: Callable[..., Any],
         output_shape_dtype: Any = Default.INFER,
         resources: Sequence[Any] = (),
+        *,
+        fixed: bool = False,
     ) -> None:
         self._fn = fn
         self._resources = resources
         self._declared = None
         if output_shape_dtype is not Default.INFER:
             self._declared = jax.tree.flatten(untracked(output_shape_dtype))
-        self._cached_trace = functools.lru_cache(_KEPT_TRACES)(self._trace)
+        self._fixed = fixed or isinstance(fn, _TF_FUNCTIONS)
+        self._traces: collections.OrderedDict[Hashable, list[_Trace]] = collections.OrderedDict()
         self._lock = threading.RLock()  # a layer that builds itself must do so in one thread
 
     def call_flat(self, layout: Layout, *tensors: tf.Tensor) -> tuple[Tensors, Any]:
@@ -95,21 +114,28 @@ class Callee:
             check_tree(tree, self._declared[1])
         return results, tree
 
-    def traced(
-        self, layout: Layout, arrays: Sequence[Any], context: Hashable = None
-    ) -> tuple[Function, Any]:
-        """The trace for these types of arguments. A different `context` gets its own."""
-        types = tuple((array.shape, array.dtype) for array in arrays)
+    def traced(self, layout: Layout, arrays: Sequence[Any]) -> tuple[Function, Any]:
+        """The function as it behaves now, for these types of arguments, and its results' tree."""
+        avals = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in arrays]
+        key = (layout, *avals, jax.config.jax_enable_x64)
         with self._lock:
-            return self._cached_trace(layout, types, (jax.config.jax_enable_x64, context))
+            earlier = self._traces.get(key, [])
+            is_known = earlier and self._fixed and not tf.config.functions_run_eagerly()
+            found = earlier[0] if is_known else self._trace(layout, avals, earlier)
+            others = [other for other in earlier if other is not found]
+            self._traces[key] = [found, *others][:_KEPT_BEHAVIOURS]
+            self._traces.move_to_end(key)
+            if len(self._traces) > _KEPT_TYPES:
+                self._traces.popitem(last=False)
+        return found.function, found.tree
 
     def unflatten(self, results: Sequence[Any], tree: Any) -> Any:
         if self._declared is not None and not any(isinstance(r, jax.core.Tracer) for r in results):
             check_declared(results, self._declared_types())
         return tree.unflatten(results)
 
-    def _trace(self, layout: Layout, types: Any, context: Hashable) -> tuple[Function, Any]:
-        avals = [jax.ShapeDtypeStruct(*pair) for pair in types]
+    def _trace(self, layout: Layout, avals: Sequence[Any], earlier: Sequence[_Trace]) -> _Trace:
+        """An earlier trace if it is the same program, since its derivatives and HLO are made."""
         tree = None
 
         def flat_fn(*tensors: tf.Tensor) -> Tensors:
@@ -118,6 +144,13 @@ class Callee:
             return results
 
         concrete = trace(flat_fn, list(map(tensor_spec, avals)))
+        for op in walk(concrete.graph, calls=False):
+            if op.type == "IdentityN":
+                adopt_gradient(op)
+        identity = fingerprint(concrete), tree
+        for known in earlier:
+            if known.fingerprint == identity:
+                return known
         name = getattr(self._fn, "__name__", type(self._fn).__name__)
         build = lambda *tensors: replay(concrete, tensors)[0]
         function = Function(name, build, avals, resources=self._resources)
@@ -127,7 +160,7 @@ class Callee:
             if function.is_symbolic:
                 check_symbolic_declaration(function, declared)
             function.out_shapes = [aval.shape for aval in declared]
-        return function, tree
+        return _Trace(identity, function, tree)
 
     def _declared_types(self) -> list[jax.ShapeDtypeStruct]:
         assert self._declared is not None

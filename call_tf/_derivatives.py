@@ -7,8 +7,14 @@ import jax
 import tensorflow as tf
 
 from jax2tf._call_tf._function import Function, Shape, Tensors
-from jax2tf._call_tf._graphs import LOOPS, bodies
-from jax2tf._compat.graphs import gradient_function, has_custom_gradient, recording, set_gradient
+from jax2tf._call_tf._graphs import LOOPS, PYTHON_CALLS, bodies
+from jax2tf._compat.graphs import (
+    gradient_function,
+    has_custom_gradient,
+    has_own_gradient,
+    recording,
+    set_gradient,
+)
 from jax2tf._dtypes import is_differentiable
 from jax2tf._errors import ConversionError
 
@@ -72,13 +78,50 @@ def jvp(
         cotangents = [tf.identity(tf.zeros_like(target)) for target in targets]
         grads = _gradients(targets, sources, cotangents)
         _require_linear(cotangents)
-        return _gradients(grads, cotangents, operands[count:])
+        try:
+            return _gradients(grads, cotangents, operands[count:])
+        except NoDerivativeError:
+            if any(target.dtype.is_complex for target in targets):
+                raise
+        function.derive(("by rows", wrt, outputs), lambda: True)
+        return _by_rows(vjp(function, wrt, outputs), operands[:count], operands[count:], targets)
 
     def make() -> Function:
         avals = [*function.in_avals, *(function.in_avals[i] for i in wrt)]
         return function.variant(build, avals, [shape for _, shape in outputs], repeatable=True)
 
     return function.derive(("jvp", wrt, outputs), make)
+
+
+def goes_by_rows(
+    function: Function, wrt: tuple[int, ...], outputs: tuple[tuple[int, Shape], ...]
+) -> bool:
+    """Whether TensorFlow can't transpose the vjp, so that `jvp` takes one for each output value."""
+    try:
+        jvp(function, wrt, outputs).concrete  # noqa: B018
+    except ConversionError:  # reverse mode may still work, and forward mode raises this again
+        return False
+    return function.derive(("by rows", wrt, outputs), lambda: False)
+
+
+def _by_rows(
+    backward: Function, args: Sequence[tf.Tensor], tangents: Sequence[tf.Tensor], targets: Tensors
+) -> Tensors:
+    """Each value of a jvp is a row of the Jacobian, which is a vjp, times the tangents."""
+
+    def tangent_of(target: tf.Tensor) -> tf.Tensor:
+        def entry(index: tf.Tensor) -> tf.Tensor:
+            unit = tf.reshape(tf.one_hot(index, size, dtype=target.dtype), tf.shape(target))
+            given = [unit if other is target else tf.zeros_like(other) for other in targets]
+            row = backward.emit(*args, *given)
+            products = [tf.math.real(tf.reduce_sum(r * t)) for r, t in zip(row, tangents)]
+            return tf.add_n([tf.cast(product, target.dtype) for product in products])
+
+        size = target.shape.num_elements() or tf.size(target)
+        entries = tf.map_fn(entry, tf.range(size), fn_output_signature=target.dtype)
+        return tf.reshape(entries, tf.shape(target))
+
+    return list(map(tangent_of, targets))
 
 
 def _forward(
@@ -88,8 +131,9 @@ def _forward(
     outputs: Sequence[tuple[int, Shape]],
 ) -> tuple[Tensors, Tensors]:
     args = list(map(tf.identity, args))  # one tensor may be given for two arguments
-    results = function.emit(*args)
-    return [args[i] for i in wrt], [tf.identity(results[i]) for i, _ in outputs]
+    results = function.build(*args)
+    targets = [tf.identity(tf.cast(results[i], function.out_dtypes[i])) for i, _ in outputs]
+    return [args[i] for i in wrt], targets
 
 
 def conjugate(tensor: tf.Tensor) -> tf.Tensor:
@@ -138,6 +182,7 @@ def _require_linear(cotangents: Tensors) -> None:
     for op, moving in _downstream(cotangents, _SHAPE_ONLY):
         if (
             op.type in _NONLINEAR
+            or (op.type in PYTHON_CALLS and not has_own_gradient(op))
             or (op.type in _QUOTIENTS and moving[1])
             or (op.type in _PRODUCTS and sum(moving) > 1)
         ):

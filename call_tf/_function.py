@@ -8,22 +8,23 @@ import jax
 import tensorflow as tf
 
 from jax2tf._call_tf import _hlo
-from jax2tf._call_tf._graphs import Kind, Summary, trace
+from jax2tf._call_tf._graphs import CHECKS, Kind, Summary, trace
+from jax2tf._call_tf._narrowing import may_overflow, narrowed
 from jax2tf._call_tf._random import differs_in_xla
 from jax2tf._compat.tf_runtime import eager_executor
-from jax2tf._dtypes import tensor_spec, to_jax
+from jax2tf._dtypes import assertion, tensor_spec, to_jax
+from jax2tf._errors import ShapeError
 from jax2tf._sizes import Sizes
 
 type Tensors = list[tf.Tensor]
 type Shape = tuple[Any, ...]
-
-_IGNORED_BY_XLA = frozenset({"CheckNumerics", "CheckNumericsV2"})
 
 
 class Function:
     """`build` adds the function's ops to the current graph. All else is derived when needed.
 
     A `repeatable` function has no effects, even if it looks up tables or recalls Python results.
+    One that `uses_tickets` keeps or recalls such results. `origin` is the user's own function.
     One that `extends` another returns that one's results first, and then some of fixed shapes.
     `resources` are the tables that a SavedModel must track in order to hold the function.
     """
@@ -38,6 +39,8 @@ class Function:
         repeatable: bool = False,
         extends: Function | None = None,
         resources: Sequence[Any] = (),
+        uses_tickets: bool = False,
+        origin: Function | None = None,
     ) -> None:
         self.name = name
         self.build = build
@@ -46,6 +49,8 @@ class Function:
         self.repeatable = repeatable
         self.extends = extends
         self.resources = resources
+        self.uses_tickets = uses_tickets
+        self._origin = origin
         self._derived: dict[Hashable, Any] = {}
 
     def __repr__(self) -> str:
@@ -59,6 +64,7 @@ class Function:
         *,
         repeatable: bool = False,
         extends: Function | None = None,
+        uses_tickets: bool = False,
     ) -> Function:
         return Function(
             self.name,
@@ -68,7 +74,13 @@ class Function:
             repeatable=repeatable or self.repeatable,
             extends=extends,
             resources=self.resources,
+            uses_tickets=uses_tickets or self.uses_tickets,
+            origin=self.origin,
         )
+
+    @property
+    def origin(self) -> Function:
+        return self._origin or self
 
     def with_sizes(self, sizes: dict[str, int]) -> Function:
         """The function for given values of its symbolic sizes."""
@@ -99,10 +111,7 @@ class Function:
         """The function as a StableHLO module, if XLA can compile it without any resource."""
         if self.concrete.captured_inputs or self.is_symbolic:
             return None
-        return _hlo.compile_function(
-            lambda *args: _narrowed(self.concrete(*args), self.out_dtypes),
-            list(map(tensor_spec, self.in_avals)),
-        )
+        return _hlo.compile_function(self.concrete, self.out_dtypes)
 
     @functools.cached_property
     def run(self) -> Callable[[Sequence[tf.Tensor]], Tensors]:
@@ -111,7 +120,11 @@ class Function:
 
     def emit(self, *tensors: tf.Tensor) -> Tensors:
         """Adds the function to the current graph, with results of JAX's types."""
-        return _narrowed(self.build(*tensors), self.out_dtypes)
+        results = list(map(narrowed, self.build(*tensors)))
+        if not self.is_symbolic or self.repeatable:
+            return results
+        shapes = self.origin.out_shapes or self.origin._derived.get("shapes", [])
+        return _with_shapes(results, shapes, self.in_avals, tensors)
 
     @property
     def is_symbolic(self) -> bool:
@@ -121,10 +134,15 @@ class Function:
     def needs_graph(self) -> bool:
         """Whether only TensorFlow's own kernels can run the function faithfully."""
         summary = self.summary
-        unfaithful = any(op in _IGNORED_BY_XLA or differs_in_xla(op) for op in summary.op_types)
-        if unfaithful or summary.kinds or summary.has_strings:
+        unfaithful = any(op in CHECKS or differs_in_xla(op) for op in summary.op_types)
+        if unfaithful or summary.kinds or summary.has_strings or self.may_overflow:
             return True
         return self.hlo is None or _hlo.has_dynamic_shapes(self.hlo)
+
+    @property
+    def may_overflow(self) -> bool:
+        """Whether an integer result needs a check to become JAX's type, which HLO can't make."""
+        return any(map(may_overflow, self.concrete.structured_outputs))
 
     @property
     def variables(self) -> list[tf.Variable]:
@@ -139,5 +157,20 @@ class Function:
         return Kind.RANDOM in self.summary.kinds
 
 
-def _narrowed(tensors: Sequence[tf.Tensor], dtypes: Sequence[Any]) -> Tensors:
-    return [tf.cast(tensor, dtype) for tensor, dtype in zip(tensors, dtypes, strict=True)]
+def _with_shapes(
+    results: Tensors, shapes: Sequence[Shape], avals: Sequence[Any], args: Sequence[tf.Tensor]
+) -> Tensors:
+    """Checks symbolic shapes at run time, since they were declared or fitted to samples."""
+    try:
+        sizes = Sizes.solve(avals, args)
+        expected = list(map(sizes.shape, shapes))
+    except ShapeError:  # the arguments don't tell these sizes
+        return results
+    checks = []
+    for result, shape, wanted in zip(results, shapes, expected):
+        if not result.shape.is_fully_defined():
+            found = tf.shape(result)
+            message = f"call_tf: a result's shape is not {shape}. Set output_shape_dtype. It is"
+            checks.append(assertion(tf.reduce_all(tf.equal(found, wanted)), message, found))
+    with tf.control_dependencies(checks):
+        return list(map(tf.identity, results))

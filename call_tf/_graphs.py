@@ -21,7 +21,11 @@ STATE_MUTEX_PREFIX = "jax2tf_state_"
 
 _TABLE_READS = ("LookupTableFind", "LookupTableSize", "LookupTableExport")
 # TensorFlow calls these stateful, but any state of theirs ends with the call.
-_SELF_CONTAINED = ("XlaCallModule", "TensorArray", "Stack", "VarHandleOp", "HashTable", "Const")
+_SELF_CONTAINED = (
+    "XlaCallModule", "TensorArray", "Stack", "VarHandleOp", "HashTable", "Const", "Empty",
+)  # fmt: skip
+PYTHON_CALLS = ("PyFunc", "EagerPyFunc")
+CHECKS = ("Assert", "CheckNumerics", "CheckNumericsV2")
 
 
 class Kind(enum.Enum):
@@ -56,11 +60,12 @@ def bodies(op: tf.Operation) -> list[tuple[Any, Sequence[tf.Tensor]]]:
     return [(function_graph(op, function.name), operands) for function in functions]
 
 
-def walk(graph: Any) -> Iterator[tf.Operation]:
+def walk(graph: Any, *, calls: bool = True) -> Iterator[tf.Operation]:
     for op in graph.get_operations():
         yield op
-        for body, _ in bodies(op):
-            yield from walk(body)
+        if calls or op.type not in CALLS:
+            for body, _ in bodies(op):
+                yield from walk(body, calls=calls)
 
 
 def origin(tensor: tf.Tensor) -> tf.Tensor:

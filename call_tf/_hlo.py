@@ -1,19 +1,74 @@
 """Compiling a TensorFlow function to StableHLO."""
 
+import io
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 from jax.extend.mlir import hlo_to_stablehlo, ir
 from jax.interpreters import mlir
 
+from jax2tf._call_tf._graphs import walk
+from jax2tf._call_tf._replay import replay
+
 # XLA's partitioner finds these functions by their names.
 _SIGNIFICANT_NAME = re.compile(r"^main$|xla\.sdy\.|shmap_body")
+_LARGE_CONSTANT_SIZE = 4096
 
 
-def compile_function(fn: Callable[..., Any], specs: Sequence[tf.TensorSpec]) -> bytes | None:
-    """None if XLA lacks one of the ops, or if the shape of a result depends on the data."""
+def compile_function(concrete: Any, dtypes: Sequence[Any]) -> bytes | None:
+    """The function, with its results cast to `dtypes`.
+
+    None if XLA lacks one of the ops, or if the shape of a result depends on the data.
+    """
+    specs = list(map(tf.TensorSpec.from_tensor, concrete.inputs))
+    cast = lambda results: list(map(tf.cast, results, dtypes))
+    # TensorFlow never frees a graph that it has compiled, so large constants go in as arguments.
+    constants = list(dict.fromkeys(filter(_is_large_constant, walk(concrete.graph))))
+    if constants:
+
+        def with_constants(*args: tf.Tensor) -> list[tf.Tensor]:
+            given = dict(zip(constants, args[len(specs) :]))
+            return cast(replay(concrete, args[: len(specs)], constants=given)[0])
+
+        more = [tf.TensorSpec.from_tensor(op.outputs[0]) for op in constants]
+        if hlo := _compile(with_constants, [*specs, *more]):
+            return _bind_last(hlo, [tf.get_static_value(op.outputs[0]) for op in constants])
+    # Some ops, such as tf.dynamic_stitch, compile only for constant operands.
+    return _compile(lambda *args: cast(concrete(*args)), specs)
+
+
+def _is_large_constant(op: tf.Operation) -> bool:
+    return (
+        op.type == "Const"
+        and op.outputs[0].dtype != tf.string
+        and (op.outputs[0].shape.num_elements() or 0) >= _LARGE_CONSTANT_SIZE
+    )
+
+
+def _bind_last(hlo: bytes, values: Sequence[np.ndarray]) -> bytes:
+    """The module with these values in place of its last arguments."""
+    with mlir.make_ir_context(), ir.Location.unknown():
+        module = ir.Module.parse(hlo)
+        main = main_function(module)
+        block = main.body.blocks[0]
+        count = len(block.arguments) - len(values)
+        for value in values:
+            with ir.InsertionPoint.at_block_begin(block):
+                block.arguments[count].replace_all_uses_with(mlir.ir_constant(value))
+            block.erase_argument(count)
+        signature = ir.FunctionType.get(main.type.inputs[:count], main.type.results)
+        main.attributes["function_type"] = ir.TypeAttr.get(signature)
+        if "arg_attrs" in main.attributes:
+            main.attributes["arg_attrs"] = ir.ArrayAttr.get(list(main.arg_attrs)[:count])
+        output = io.BytesIO()
+        module.operation.write_bytecode(output)
+    return output.getvalue()
+
+
+def _compile(fn: Callable[..., Any], specs: Sequence[tf.TensorSpec]) -> bytes | None:
     compiled = tf.function(fn, jit_compile=True, autograph=False)
     with tf.init_scope():
         try:

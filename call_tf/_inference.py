@@ -1,23 +1,18 @@
 """The shapes of a function's results, which JAX needs before the function runs."""
 
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
-import numpy as np
 import tensorflow as tf
 
 from jax2tf._call_tf import _hlo, _state
 from jax2tf._call_tf._function import Function, Shape
 from jax2tf._call_tf._results import check_declared
 from jax2tf._call_tf._samples import Samples
-from jax2tf._call_tf._transfer import eager_scope
 from jax2tf._compat.jaxprs import dimension_variables
 from jax2tf._errors import ShapeError
 from jax2tf._sizes import Sizes
-
-_MAX_SAMPLED_TRIAL_SIZE = 1 << 22
 
 
 def result_shapes(function: Function) -> list[Shape]:
@@ -33,8 +28,8 @@ def result_shapes(function: Function) -> list[Shape]:
 def dynamic_shape_error(name: str, detail: str) -> ShapeError:
     return ShapeError(
         f"call_tf cannot call functions whose output has dynamic shape: {name} {detail}. "
-        "If you know the shapes, pass output_shape_dtype; otherwise pad the results to a fixed "
-        "size, or call the function outside jit."
+        "If you know the shapes, pass output_shape_dtype or use tf.ensure_shape; otherwise pad "
+        "the results to a fixed size, or call the function outside jit."
     )
 
 
@@ -67,34 +62,15 @@ def _static_shapes(function: Function) -> list[Shape]:
     repeated = _state.repeated(function) if function.summary.kinds else function
     if repeated.hlo is not None:
         return _hlo.result_shapes(repeated.hlo)
-    trials = list(_trial_shapes(_state.trial(function)))
-    if len(trials) < 2 or len(set(trials)) > 1:
-        shapes = ", ".join(map(str, inferred))
-        raise dynamic_shape_error(function.name, f"returns {shapes}, depending on the data")
-    return list(trials[0])
-
-
-def _trial_shapes(function: Function) -> Iterator[tuple[Shape, ...]]:
-    """Runs the function on made-up data. Real calls check the outcome."""
-    rng = np.random.default_rng(0)
-    for fill in (np.zeros, np.ones, rng.standard_normal, lambda s: rng.uniform(0, 1000, s)):
-        try:
-            with eager_scope(), np.errstate(all="ignore"):
-                args = [
-                    tf.constant(np.asarray(fill(a.shape)).astype(a.dtype))
-                    for a in function.in_avals
-                ]
-                results = function.run(args)
-        except tf.errors.OpError:
-            continue
-        yield tuple(tuple(result.shape) for result in results)
+    shapes = ", ".join(map(str, inferred))
+    raise dynamic_shape_error(function.name, f"returns {shapes}, as far as TensorFlow can tell")
 
 
 def _symbolic_shapes(function: Function) -> list[Shape]:
     inferred = inferred_by_tensorflow(function)
     if all(shape.is_fully_defined() for shape in inferred):
         return list(map(tuple, inferred))
-    samples, found = Samples.take(function, _sampled_shapes, smallest=1)
+    samples, found = Samples.take(function, _static_shapes, smallest=1)
     shapes: list[Any] = [samples.fit_shape(column) for column in zip(*found)]
     if not found or None in shapes:
         given = ", ".join(str(jax.core.ShapedArray(a.shape, a.dtype)) for a in function.in_avals)
@@ -102,9 +78,3 @@ def _symbolic_shapes(function: Function) -> list[Shape]:
             function.name, f"returns sizes that are no polynomials in those of {given}"
         )
     return shapes
-
-
-def _sampled_shapes(function: Function) -> list[Shape] | None:
-    known = all(shape.is_fully_defined() for shape in inferred_by_tensorflow(function))
-    size = sum(math.prod(aval.shape) for aval in function.in_avals)
-    return _static_shapes(function) if known or size < _MAX_SAMPLED_TRIAL_SIZE else None

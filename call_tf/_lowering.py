@@ -9,13 +9,13 @@ from jax.extend.mlir.dialects import func
 from jax.interpreters import mlir
 
 from jax2tf import _embedded
-from jax2tf._call_tf import _state
+from jax2tf._call_tf import _state, _tickets
 from jax2tf._call_tf._function import Function
-from jax2tf._call_tf._graphs import trace
+from jax2tf._call_tf._graphs import CHECKS, trace, walk
 from jax2tf._call_tf._hlo import has_dynamic_shapes, main_function, renumber_functions
-from jax2tf._call_tf._inference import dynamic_shape_error
 from jax2tf._call_tf._polymorphic import lower_polymorphic
 from jax2tf._call_tf._primitive import ORDERED, call_p, tangent_p
+from jax2tf._call_tf._random import differs_in_xla
 from jax2tf._call_tf._results import check_declared
 from jax2tf._call_tf._transfer import borrow, eager_scope, to_numpy, to_tensor
 from jax2tf._compat.primitives import (
@@ -23,6 +23,7 @@ from jax2tf._compat.primitives import (
     emit_host_call,
     has_symbolic_sizes,
     is_exporting,
+    run_through,
 )
 from jax2tf._dtypes import tensor_spec
 from jax2tf._errors import ConversionError
@@ -34,8 +35,10 @@ def _lower_call(
     if graph:
         return _graph_call(ctx, function, args, effect)
     if is_exporting(ctx):
-        results = _self_contained(ctx, function, args)
+        results = _self_contained(ctx, function, args, effect)
     elif function.needs_graph:
+        if function.uses_tickets:
+            run_through(ctx, _tickets.run_program)
         return emit_host_call(ctx, _host_function(function, ctx.avals_out), args, effect)
     else:
         results = _embed(ctx, function, args)
@@ -57,20 +60,20 @@ def _host_function(function: Function, avals: Sequence[Any]) -> Any:
             tensors = function.run(list(map(convert, arrays)))
         results = tuple(to_numpy(tensor, aval.dtype) for tensor, aval in zip(tensors, avals))
         if any(result.shape != aval.shape for result, aval in zip(results, avals)):
-            if function.out_shapes is not None:
-                check_declared(results, avals)
-            got, wanted = ([value.shape for value in values] for values in (results, avals))
-            raise dynamic_shape_error(function.name, f"returned {got}, but {wanted} on trial data")
+            check_declared(results, avals)
         return results
 
     return run
 
 
-def _self_contained(ctx: Any, function: Function, args: Sequence[ir.Value]) -> Sequence[ir.Value]:
+def _self_contained(
+    ctx: Any, function: Function, args: Sequence[ir.Value], effect: Any
+) -> Sequence[ir.Value]:
     """An exported module can't call back, so it holds what XLA makes of the function.
 
-    Variables keep their present values, assertions go, and random numbers are XLA's.
+    Variables keep their present values.
     """
+    _require_faithful(function, effect)
     if function.variables and not function.written:
         function = _state.frozen(function)
     if function.is_symbolic:
@@ -78,11 +81,31 @@ def _self_contained(ctx: Any, function: Function, args: Sequence[ir.Value]) -> S
     # JAX can't fill in a module's symbolic sizes next to sizes that depend on the data.
     if function.hlo is None or (has_symbolic_sizes(ctx) and has_dynamic_shapes(function.hlo)):
         cause = "assigns to variables" if function.written else "can't be compiled by XLA"
-        raise ConversionError(
-            f"call_tf: {function.name} {cause}, so it needs TensorFlow at run time, and "
-            "jax.export can't hold it. Export the program with jax2tf.convert or jax2tf.save."
-        )
+        raise _not_exportable(function, cause)
     return _embed(ctx, function, args)
+
+
+def _require_faithful(function: Function, effect: Any) -> None:
+    """Refuses what XLA would compile without complaint, but not as TensorFlow runs it."""
+    if function.may_overflow:
+        remedy = "Cast them to 32 bits in the function, or set jax_enable_x64"
+        raise _not_exportable(function, "returns 64-bit integers that may not fit in 32", remedy)
+    if draws := sorted(filter(differs_in_xla, function.origin.summary.op_types)):
+        raise _not_exportable(function, f"has {draws[0]}, for which XLA draws other numbers")
+    if effect is None:
+        return
+    for op in walk(function.origin.concrete.graph):
+        if op.type in (*CHECKS, "Print", "PrintV2"):
+            remedy = "To export it without that op, pass has_side_effects=False to call_tf"
+            raise _not_exportable(function, f"has the {op.type} op '{op.name}'", remedy)
+
+
+def _not_exportable(function: Function, cause: str, remedy: str = "") -> ConversionError:
+    advice = f"{remedy}. Or export" if remedy else "Export"
+    return ConversionError(
+        f"call_tf: {function.name} {cause}, so it needs TensorFlow at run time, and jax.export "
+        f"can't hold it. {advice} the program with jax2tf.convert or jax2tf.save."
+    )
 
 
 def _embed(ctx: Any, function: Function, args: Sequence[ir.Value]) -> Sequence[ir.Value]:

@@ -1,7 +1,8 @@
 """StableHLO for symbolic shapes, which TensorFlow's compiler can't produce.
 
 The function is compiled at several sizes. If the modules differ only in sizes, and each of those
-fits a polynomial, one of them is copied into the program with the polynomials put in.
+fits a polynomial, one of them is copied into the program with the polynomials put in. Samples
+can't see a change at some other size, so a graph that could have one is refused first.
 """
 
 from collections.abc import Callable, Sequence
@@ -16,6 +17,7 @@ from jax.interpreters import mlir
 from jax2tf._call_tf._function import Function
 from jax2tf._call_tf._hlo import has_dynamic_shapes, main_function
 from jax2tf._call_tf._samples import Samples
+from jax2tf._call_tf._size_flow import irregular_use
 from jax2tf._compat import primitives as emit
 from jax2tf._errors import ConversionError
 
@@ -26,6 +28,8 @@ def lower_polymorphic(ctx: Any, function: Function, args: Sequence[ir.Value]) ->
     # At size 1 the compiler drops broadcasts, but the general program is right there too.
     samples, found = Samples.take(function, lambda sized: sized.hlo, smallest=2)
     copier = _Copier(ctx, function, samples)
+    if op := irregular_use(function.origin.concrete.graph):
+        raise copier.refusal(f"its {op.type} op '{op.name}' may act differently at some sizes")
     if not found or any(map(has_dynamic_shapes, found)):
         raise copier.refusal("XLA can't compile it")
     modules = [ir.Module.parse(hlo) for hlo in found]

@@ -12,7 +12,7 @@ import jax
 from jax.experimental import roofline
 from jax.extend import core
 
-from jax2tf._call_tf import _derivatives
+from jax2tf._call_tf import _derivatives, _tickets
 from jax2tf._call_tf._function import Function, Shape
 from jax2tf._call_tf._graphs import Kind
 from jax2tf._call_tf._inference import result_shapes
@@ -77,21 +77,33 @@ def tangent(
 @call_p.def_effectful_abstract_eval
 def _call_types(*avals: Any, function: Function, effect: Any, **_: Any) -> tuple[list[Any], Any]:
     types = zip(result_shapes(function), function.out_dtypes, strict=True)
-    return [result_aval(*pair, avals) for pair in types], {effect} if effect else core.no_effects
+    return [result_aval(*pair, avals) for pair in types], _effects(function, effect)
 
 
-@tangent_p.def_abstract_eval
-def _tangent_types(*avals: Any, function: Function, outputs: Any, **_: Any) -> list[Any]:
-    return [result_aval(shape, function.out_dtypes[i], avals) for i, shape in outputs]
+@tangent_p.def_effectful_abstract_eval
+def _tangent_types(*avals: Any, function: Function, outputs: Any, **_: Any) -> tuple[Any, Any]:
+    types = [result_aval(shape, function.out_dtypes[i], avals) for i, shape in outputs]
+    if any(aval.sharding.mesh.manual_axes for aval in avals):
+        return types, core.no_effects  # an eager shard_map never frees the residuals of an effect
+    return types, _effects(function, None)
+
+
+def _effects(function: Function, effect: Any) -> Any:
+    if effect is None and function.uses_tickets:
+        return {UNORDERED}  # only a program with an effect can be watched to its end
+    return {effect} if effect else core.no_effects
 
 
 @call_p.def_impl
-def _run(*args: Any, function: Function, **_: Any) -> list[jax.Array]:
-    with eager_scope():
-        tensors = [to_tensor(arg, aval.dtype) for arg, aval in zip(args, function.in_avals)]
-        return list(map(to_array, function.run(tensors)))
+def _run(*args: Any, function: Function, **_: Any) -> Sequence[jax.Array]:
+    def run() -> list[jax.Array]:
+        with eager_scope():
+            tensors = [to_tensor(arg, aval.dtype) for arg, aval in zip(args, function.in_avals)]
+            return list(map(to_array, function.run(tensors)))
+
+    return _tickets.run_program(run) if function.uses_tickets else run()
 
 
 @tangent_p.def_impl
-def _run_forward(*args: Any, forward: Function, **_: Any) -> list[jax.Array]:
+def _run_forward(*args: Any, forward: Function, **_: Any) -> Sequence[jax.Array]:
     return _run(*args, function=forward)

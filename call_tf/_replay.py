@@ -9,7 +9,7 @@ import collections
 import dataclasses
 import graphlib
 import zlib
-from collections.abc import Callable, Iterable, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -50,10 +50,15 @@ def replay(
     values: Sequence[tf.Tensor] = (),
     seed: tf.Tensor | None = None,
     intercept: Intercept | None = None,
+    constants: Mapping[tf.Operation, tf.Tensor] | None = None,
 ) -> tuple[Tensors, Tensors]:
-    """The function's results, and the final values of `variables`, which start at `values`."""
+    """The function's results, and the final values of `variables`, which start at `values`.
+
+    `constants` has the tensors that stand in for some of the graph's constants.
+    """
     slots = [_Slot(id(variable.handle)) for variable in variables]
-    scope = _Scope(collections.ChainMap(), dict(zip(slots, values, strict=True)), seed, intercept)
+    start = dict(zip(slots, values, strict=True))
+    scope = _Scope(collections.ChainMap(), start, seed, intercept, constants or {})
     return scope.call(concrete, args), [scope.values[slot] for slot in slots]
 
 
@@ -63,6 +68,7 @@ class _Scope:
     values: MutableMapping[_Slot, tf.Tensor]
     seed: tf.Tensor | None
     intercept: Intercept | None
+    constants: Mapping[tf.Operation, tf.Tensor]
 
     def call(self, concrete: Any, args: Sequence[tf.Tensor]) -> Tensors:
         for variable in concrete.variables:
@@ -82,6 +88,8 @@ class _Scope:
                 if isinstance(result, tf.Tensor) and not result.shape.is_fully_defined():
                     result.set_shape(tensor.shape)
                 scope.copies[tensor.ref()] = result
+            if op.type == "LookupTableFindV2" and results:
+                _shape_lookup(results[0], *(scope.copies[tensor.ref()] for tensor in op.inputs))
         return [scope.copies[tensor.ref()] for tensor in graph.outputs]
 
     def _capture(self, tensor: tf.Tensor) -> Any:
@@ -113,6 +121,8 @@ class _Scope:
     def _copy(self, op: tf.Operation, inputs: list[Any]) -> list[Any]:
         if op.type in ("Identity", "NoOp") and not any(map(tf.is_tensor, inputs)):
             return inputs
+        if op in self.constants:
+            return [self.constants[op]]
         if is_state_lock(op):
             return [None] * len(op.outputs)
         if op.type in (*CALLS, *LOOPS, *BRANCHES):
@@ -220,6 +230,7 @@ class _Scope:
     def _custom_gradient(self, op: tf.Operation, inputs: Tensors) -> Tensors:
         original, scope = graphs.gradient_function(op), self._fork()
         scope.seed = self._seed_for(op)
+        scope.intercept = None  # the forward pass did not run the gradient's own ops
 
         def gradient(_: tf.Operation, *cotangents: Any) -> list[Any]:
             if original is None:
@@ -260,6 +271,21 @@ def _in_order(graph: Any) -> list[tf.Operation]:
             "call_tf: the function has a TensorFlow 1 while loop, which can't be traced again. "
             "Export it after tf.compat.v1.enable_control_flow_v2()."
         ) from None
+
+
+def _shape_lookup(result: tf.Tensor, table: Any, keys: tf.Tensor, default: tf.Tensor) -> None:
+    """TensorFlow infers no shape for a lookup, since a key or a value may be a vector."""
+    if result.shape.is_fully_defined() or keys.shape.rank is None:
+        return
+    if default.shape.rank == 0 and result.shape.rank == keys.shape.rank:
+        result.set_shape(keys.shape)
+    elif result.shape.rank is None and not tf.is_symbolic_tensor(table):
+        with tf.init_scope():
+            stored_keys, stored_values = tf.raw_ops.LookupTableExportV2(
+                table_handle=table, Tkeys=keys.dtype, Tvalues=result.dtype
+            )
+        if stored_keys.shape.rank == 1:
+            result.set_shape(keys.shape + stored_values.shape[1:])
 
 
 def _iteration_limit(body: Any, operands: Sequence[Any]) -> int | None:

@@ -19,7 +19,7 @@ from jax2tf._call_tf._function import Function, Shape
 from jax2tf._compat.jaxprs import dimension_variables
 from jax2tf._errors import ShapeError
 
-_LARGE = 65_537
+LARGE = 65_537
 _SPARE_SAMPLES = 2
 
 
@@ -42,7 +42,7 @@ class Samples:
         ordinary = offsets[: needed * len(names)].reshape(needed, -1)
         ordinary[:2] = ordinary[:2] // 2 * 2 + [[0], [1]]  # each size is once even and once odd
         points, found = [], []
-        for offset in [0 * lowest, *_LARGE * np.eye(len(names), dtype=int), *ordinary]:
+        for offset in [0 * lowest, *LARGE * np.eye(len(names), dtype=int), *ordinary]:
             point = (lowest + offset).tolist()
             try:
                 result = measure(function.with_sizes(dict(zip(names, point))))
@@ -61,7 +61,7 @@ class Samples:
             return values[0]
         rows = [_monomials(point) for point in self.points]
         # The large points would swamp the fit, so they only check it.
-        usual = [i for i, point in enumerate(self.points) if max(point) < _LARGE]
+        usual = [i for i, point in enumerate(self.points) if max(point) < LARGE]
         matrix, wanted = np.array(rows, float)[usual], np.array(values, float)[usual]
         if not np.isfinite(wanted).all():
             return None

@@ -1,12 +1,15 @@
 """Forms of a function in which its variables and its randomness are arguments."""
 
+import functools
+
 import jax
 import tensorflow as tf
 
 from jax2tf._call_tf import _memory
 from jax2tf._call_tf._function import Function, Tensors
-from jax2tf._call_tf._graphs import Kind, has_users, kind
-from jax2tf._call_tf._replay import Intercept, replay
+from jax2tf._call_tf._graphs import CHECKS, PYTHON_CALLS, Kind, has_users, kind, walk
+from jax2tf._call_tf._replay import replay
+from jax2tf._call_tf._tickets import TICKET
 from jax2tf._compat.graphs import copy_op
 from jax2tf._errors import ConversionError
 from jax2tf._variables import SEED, draw_seed, from_operand, operand_type, to_operand
@@ -50,7 +53,11 @@ def reader(function: Function) -> Function:
 
 
 def recorded(function: Function) -> Function:
-    """`(*args) -> (*results, *written variables as they were, seed)`, with all the effects."""
+    """`(*args) -> (*results, *written variables as they were, seed, ticket)`, with its effects.
+
+    There is a ticket only if some op's results have to be kept.
+    """
+    keeps = _keeps_results(function)
 
     def build(*args: tf.Tensor) -> Tensors:
         before = [_exact(variable.read_value()) for variable in function.written]
@@ -58,63 +65,74 @@ def recorded(function: Function) -> Function:
         with tf.init_scope():
             salt = draw_seed().numpy()
         seed = draw_seed() + salt
-        intercept = _unless_stable(function, _memory.record)
-        return [*replay(function.concrete, args, (), (), seed, intercept)[0], *before, seed]
+        tickets = [_memory.draw_ticket()] if keeps else []
 
-    return function.derive(
-        "recorded", lambda: function.variant(build, function.in_avals, extends=function)
-    )
+        def intercept(op: tf.Operation, inputs: Tensors, seed: tf.Tensor) -> Tensors:
+            if _is_kept(function, op):
+                return _memory.record(op, inputs, seed, *tickets)
+            return copy_op(op, inputs).outputs
+
+        results = replay(function.concrete, args, (), (), seed, intercept)[0]
+        return [*results, *before, seed, *tickets]
+
+    make = lambda: function.variant(build, function.in_avals, extends=function, uses_tickets=keeps)
+    return function.derive("recorded", make)
 
 
 def repeated(function: Function) -> Function:
     """`(*args, *read-only variables, *what `recorded` adds) -> results`, without any effect."""
     variables, count = [*read_only(function), *function.written], len(function.in_avals)
-    seeded = not function.summary.only_reads
+    seeded, keeps = not function.summary.only_reads, _keeps_results(function)
 
     def build(*operands: tf.Tensor) -> Tensors:
         values = [_from_exact(t, v.dtype) for v, t in zip(variables, operands[count:])]
-        seed = operands[-1] if seeded else None
-        intercept = _unless_stable(function, _memory.recall)
+        seed = operands[count + len(variables)] if seeded else None
+
+        def intercept(op: tf.Operation, inputs: Tensors, seed: tf.Tensor) -> Tensors:
+            if _is_kept(function, op):
+                return _memory.recall(op, inputs, seed, operands[-1])
+            if not has_users(op):
+                return []
+            return inputs if op.type in CHECKS else copy_op(op, inputs).outputs
+
         return replay(function.concrete, operands[:count], variables, values, seed, intercept)[0]
 
-    avals = [*function.in_avals, *map(_exact_type, variables), *[SEED] * seeded]
-    return function.derive(
-        "repeated", lambda: function.variant(build, avals, repeatable=True, extends=function)
-    )
+    def make() -> Function:
+        avals = [*function.in_avals, *map(_exact_type, variables)]
+        if seeded:
+            avals.append(SEED)
+        if keeps:
+            avals.append(TICKET)
+        return function.variant(build, avals, repeatable=True, extends=function, uses_tickets=keeps)
+
+    return function.derive("repeated", make)
 
 
-def silenced(function: Function) -> Function:
-    """The function without the ops that only have effects, for a pass that repeats it."""
+def silenced(function: Function, *, may_rerun: bool) -> Function:
+    """The function without the ops that only have effects, for a pass that repeats it.
+
+    An op such as Python code runs a second time only if the user said that it `may_rerun`.
+    """
+    origin = function.origin
+    for op in filter(functools.partial(_is_kept, origin), walk(origin.concrete.graph)):
+        if any(tensor.dtype == tf.resource for tensor in op.inputs):
+            remedy = "Run that op outside convert, and pass its result in."
+        elif not may_rerun:
+            remedy = "If it always gives the same one, pass has_side_effects=False to call_tf."
+        else:
+            continue
+        what = "the Python code" if op.type in PYTHON_CALLS else op.type
+        raise ConversionError(
+            f"call_tf: the gradient of a converted function would run {what} again in "
+            f"{function.name}, and may get another result. {remedy}"
+        )
 
     def intercept(op: tf.Operation, inputs: Tensors, _: tf.Tensor) -> Tensors:
-        if not has_users(op):
-            return []
-        if function.summary.changes_resources and any(t.dtype == tf.resource for t in inputs):
-            raise ConversionError(
-                f"call_tf: the gradient of a converted function would run {op.type} again, and "
-                "get another result. Run that op outside convert, and pass its result in."
-            )
-        return copy_op(op, inputs).outputs
+        return copy_op(op, inputs).outputs if has_users(op) else []
 
     build = lambda *args: replay(function.concrete, args, intercept=intercept)[0]
     make = lambda: function.variant(build, function.in_avals, extends=function)
     return function.derive("silenced", make)
-
-
-def trial(function: Function) -> Function:
-    """`(*args) -> results`, on copies of the variables, and without printing and the like."""
-
-    def intercept(op: tf.Operation, inputs: Tensors, seed: tf.Tensor) -> Tensors:
-        if kind(op) is Kind.TABLE_READ:
-            return copy_op(op, inputs).outputs
-        return _memory.recall(op, inputs, seed)
-
-    def build(*args: tf.Tensor) -> Tensors:
-        values = [variable.read_value() for variable in function.variables]
-        seed = tf.zeros(SEED.shape, SEED.dtype)
-        return replay(function.concrete, args, function.variables, values, seed, intercept)[0]
-
-    return function.variant(build, function.in_avals)
 
 
 def _exact(value: tf.Tensor) -> tf.Tensor:
@@ -132,12 +150,13 @@ def _exact_type(variable: tf.Variable) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(tuple(value.shape), value.dtype.as_numpy_dtype)
 
 
-def _unless_stable(function: Function, intercept: Intercept) -> Intercept:
-    """Spares table lookups the interception, unless the function itself changes a table."""
+def _is_kept(function: Function, op: tf.Operation) -> bool:
+    """Whether the backward pass needs the op's results, and can't get them by running it again."""
+    if kind(op) is Kind.TABLE_READ:
+        return function.summary.changes_resources and _memory.is_kept(op)
+    return kind(op) is Kind.OPAQUE and op.type not in CHECKS and _memory.is_kept(op)
 
-    def choose(op: tf.Operation, inputs: Tensors, seed: tf.Tensor) -> Tensors:
-        if kind(op) is Kind.TABLE_READ and not function.summary.changes_resources:
-            return copy_op(op, inputs).outputs
-        return intercept(op, inputs, seed)
 
-    return choose
+def _keeps_results(function: Function) -> bool:
+    is_kept = functools.partial(_is_kept, function)
+    return function.derive("keeps", lambda: any(map(is_kept, walk(function.concrete.graph))))

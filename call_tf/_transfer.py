@@ -8,6 +8,7 @@ import jax
 import numpy as np
 import tensorflow as tf
 
+from jax2tf._call_tf._narrowing import overflow_message
 from jax2tf._compat.graphs import recording, view
 from jax2tf._compat.primitives import on_default_device
 from jax2tf._dtypes import to_jax
@@ -60,10 +61,7 @@ def to_numpy(tensor: tf.Tensor, dtype: np.dtype) -> np.ndarray:
     array = view(tensor)
     narrowed = array.astype(dtype, copy=False)
     if narrowed is not array and tensor.dtype.is_integer and not np.array_equal(narrowed, array):
-        raise OverflowError(
-            f"call_tf: the function returned {array.dtype} values that do not fit in {dtype}. "
-            "Turn on 64-bit mode with jax.config.update('jax_enable_x64', True), or cast them."
-        )
+        raise OverflowError(overflow_message(array.dtype.name, narrowed.dtype.name))
     return narrowed
 
 

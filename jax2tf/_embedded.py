@@ -11,6 +11,8 @@ import tensorflow as tf
 from jax.extend import core
 
 from jax2tf._compat.primitives import discharge_refs
+from jax2tf._dtypes import is_differentiable, to_jax
+from jax2tf._errors import ConversionError
 from jax2tf._variables import SEED, draw_seed, from_operand, operand_type, to_operand
 
 # Part of the key of JAX's tracing caches, so that a jitted function is traced anew to see the refs.
@@ -63,6 +65,13 @@ class TfState:
         random = any(function.is_random for function in functions)
         if not variables and not random:
             return None
+        for variable in written.values():
+            dtype = variable.dtype
+            if is_differentiable(dtype) and to_jax(dtype).itemsize < dtype.size:
+                raise ConversionError(
+                    f"call_tf assigns to the {dtype.name} variable '{variable.name}', which the "
+                    "converted function would round to 32 bits. Set jax_enable_x64."
+                )
         return cls(list(variables.values()), list(written.values()), random)
 
     def trace(self, flat_fn: Callable[..., Sequence[Any]], avals: Sequence[Any]) -> Any:

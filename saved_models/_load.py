@@ -52,7 +52,7 @@ def load(
     else:
         only = traces[0].structured_input_signature[0] if len(traces) == 1 else ()
         fn = _caller(function, only, check_shapes=True)
-    return _model(root, fn, [], summaries)
+    return _model(root, fn, [], summaries, fixed=True)
 
 
 def from_tf(obj: Callable[..., Any], *specs: Any, **keywords: Any) -> TfModel:
@@ -73,17 +73,23 @@ def from_tf(obj: Callable[..., Any], *specs: Any, **keywords: Any) -> TfModel:
         leaves, tree = jax.tree.flatten(specs)
         flat_fn = lambda *tensors: flatten_results(fn(*jax.tree.unflatten(tree, tensors)))[0]
         summaries.append(Summary.of(trace(flat_fn, leaves)))
-    return _model(obj, fn, getattr(getattr(obj, "__self__", obj), "variables", ()), summaries)
+    own = getattr(getattr(obj, "__self__", obj), "variables", ())
+    return _model(obj, fn, own, summaries, fixed=False)
 
 
 def _model(
-    tf_object: Any, fn: Callable[..., Any], own: Sequence[Any], summaries: Sequence[Summary]
+    tf_object: Any,
+    fn: Callable[..., Any],
+    own: Sequence[Any],
+    summaries: Sequence[Summary],
+    *,
+    fixed: bool,
 ) -> TfModel:
     written = {id(variable) for summary in summaries for variable in summary.written}
     found = [*own, *(variable for summary in summaries for variable in summary.variables)]
     variables = [(n, v, trainable and id(v) not in written) for n, v, trainable in _describe(found)]
     random = any(Kind.RANDOM in summary.kinds for summary in summaries)
-    return make_model(tf_object, fn, variables, random=random)
+    return make_model(tf_object, fn, variables, random=random, fixed=fixed)
 
 
 def _describe(variables: Sequence[Any]) -> Iterator[tuple[str, tf.Variable, bool]]:

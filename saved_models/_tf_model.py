@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import tensorflow as tf
 
 from jax2tf._call_tf._call import call_with_state
-from jax2tf._call_tf._callee import Callee, flatten_arguments
+from jax2tf._call_tf._callee import Callee, as_array, flatten_arguments
 from jax2tf._call_tf._function import Function
 from jax2tf._call_tf._graphs import Kind
 from jax2tf._call_tf._primitive import inferred_effect
@@ -100,7 +100,7 @@ class TfModel:
                     f"'{name}' has shape {jnp.shape(value)}, but the model expects {wanted.shape}."
                 )
             fits = isinstance(value, jax.Array) and value.dtype == wanted.dtype
-            checked[name] = value if fits else jnp.asarray(value, wanted.dtype)
+            checked[name] = value if fits else jnp.asarray(as_array(value), wanted.dtype)
         return checked
 
 
@@ -110,8 +110,12 @@ def make_model(
     variables: Iterable[tuple[str, tf.Variable, bool]],
     *,
     random: bool,
+    fixed: bool,
 ) -> TfModel:
-    """`variables` are (name, variable, trainable); of repeats, the first counts."""
+    """`variables` are (name, variable, trainable); of repeats, the first counts.
+
+    A `fixed` function, such as a loaded one, always traces to the same graph.
+    """
     named: dict[str, tf.Variable] = {}
     params: Arrays = {}
     state: Arrays = {}
@@ -127,9 +131,8 @@ def make_model(
             group[name] = to_array(to_operand(variable.read_value()))
         if random:
             state[SEED_NAME] = to_array(draw_seed())
-    return TfModel(
-        params, state, _Source(tf_object, Callee(fn, resources=_tables(tf_object)), named)
-    )
+    callee = Callee(fn, resources=_tables(tf_object), fixed=fixed)
+    return TfModel(params, state, _Source(tf_object, callee, named))
 
 
 def _unused_name(base: str, taken: Mapping[str, Any]) -> str:

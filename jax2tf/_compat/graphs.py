@@ -1,20 +1,22 @@
 """The private parts of TensorFlow that reading and copying a traced graph needs."""
 
 import contextlib
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 from tensorflow.python import pywrap_tfe
-from tensorflow.python.eager import context
-from tensorflow.python.framework import ops, tensor_util
+from tensorflow.python.eager import context, tape
+from tensorflow.python.framework import function_def_to_graph, ops, tensor_util
 from tensorflow.python.ops import script_ops
 
 from jax2tf._compat.grappler import PINNED
 
 # A variable with this name belongs to its handle alone, and is freed with it.
 ANONYMOUS = context.anonymous_name()
+_DEFUN_GRAPHS: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
 @contextlib.contextmanager
@@ -29,9 +31,28 @@ def recording() -> Iterator[None]:
             pywrap_tfe.TFE_Py_TapeSetStopOnThread()
 
 
+@contextlib.contextmanager
+def resumed(recorder: tf.GradientTape, watched: Sequence[tf.Tensor]) -> Iterator[None]:
+    """Records more on a persistent tape, its own gradients included, without a warning for that."""
+    tape.push_tape(recorder._tape)
+    try:
+        recorder.watch(watched)
+        yield
+    finally:
+        tape.pop_tape(recorder._tape)
+
+
 def function_graph(op: tf.Operation, name: str) -> Any:
     """The graph of a function that one of the op's attributes names."""
-    return op.graph._get_function(name).graph
+    function = op.graph._get_function(name)
+    if hasattr(function, "graph"):
+        return function.graph
+    if function not in _DEFUN_GRAPHS:  # TensorFlow 1's functions keep only their definitions
+        with op.graph.as_default():
+            _DEFUN_GRAPHS[function] = function_def_to_graph.function_def_to_graph(
+                function.definition
+            )
+    return _DEFUN_GRAPHS[function]
 
 
 def copy_op(op: tf.Operation, inputs: Sequence[tf.Tensor]) -> tf.Operation:
@@ -45,6 +66,8 @@ def copy_op(op: tf.Operation, inputs: Sequence[tf.Tensor]) -> tf.Operation:
     for value in attrs.values():
         for function in [value.func] if value.HasField("func") else value.list.func:
             graph._add_function_recursive(op.graph._get_function(function.name))
+    if op.graph._is_function(op.type):
+        graph._add_function_recursive(op.graph._get_function(op.type))
     name = op.name.lstrip("_")
     return graph._create_op_internal(op.type, list(inputs), name=name, attrs=attrs)
 
@@ -66,9 +89,22 @@ def set_gradient(op: tf.Operation, gradient: Callable[..., Any]) -> None:
     op._gradient_function = gradient
 
 
+def adopt_gradient(op: tf.Operation) -> None:
+    """Moves a `tf.custom_gradient` from that registry to its op, so that the graph can be freed."""
+    if "_gradient_op_type" in op.node_def.attr:
+        name = op.get_attr("_gradient_op_type").decode()
+        if name.startswith("CustomGradient-") and name in ops.gradient_registry._registry:
+            set_gradient(op, ops.get_gradient_function(op))
+            del ops.gradient_registry._registry[name]
+
+
+def has_own_gradient(op: tf.Operation) -> bool:
+    return op._gradient_function is not None
+
+
 def has_custom_gradient(op: tf.Operation) -> bool:
     return op.type == "IdentityN" and (
-        op._gradient_function is not None or "_gradient_op_type" in op.node_def.attr
+        has_own_gradient(op) or "_gradient_op_type" in op.node_def.attr
     )
 
 

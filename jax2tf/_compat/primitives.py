@@ -1,5 +1,7 @@
 """The private parts of JAX that a primitive with effects and host calls needs."""
 
+import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -99,6 +101,33 @@ def is_exporting(ctx: Any) -> bool:
 
 def has_symbolic_sizes(ctx: Any) -> bool:
     return bool(ctx.module_context.shape_poly_state.dim_vars)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Runner:
+    run: Callable[..., Any]
+
+
+def run_through(ctx: Any, run: Callable[..., Any]) -> None:
+    """Makes each execution of the program that is being lowered a call of `run(execute)`.
+
+    The program needs an effect, since JAX runs the others without Python.
+    """
+    _look_for_runners()
+    ctx.module_context.add_keepalive(_Runner(run))
+
+
+@functools.cache
+def _look_for_runners() -> None:
+    execute = pxla.ExecuteReplicated.__call__
+
+    def call(program: Any, *args: Any) -> Any:
+        for kept in program.keepalive or ():
+            if isinstance(kept, _Runner):
+                return kept.run(lambda: execute(program, *args))
+        return execute(program, *args)
+
+    pxla.ExecuteReplicated.__call__ = call  # type: ignore[method-assign, assignment]
 
 
 def emit_host_call(

@@ -80,12 +80,17 @@ def softplus(x):
 
 def png_round_trip(x):
     pixels = tf.cast(tf.clip_by_value(x * 40 + 128, 0, 255), tf.uint8)[..., None]
-    return x * x * tf.cast(tf.io.decode_png(tf.io.encode_png(pixels)), tf.float32)[..., 0] / 255
+    decoded = tf.ensure_shape(tf.io.decode_png(tf.io.encode_png(pixels)), pixels.shape)
+    return x * x * tf.cast(decoded, tf.float32)[..., 0] / 255
 
 
 def checked(x):
     with tf.control_dependencies([tf.debugging.assert_less(x, 100.0)]):
         return tf.exp(x)
+
+
+def python_code(x):
+    return tf.ensure_shape(tf.py_function(lambda v: tf.sin(v) * v, [x], tf.float32), x.shape)
 
 
 FUNCTIONS = {
@@ -139,5 +144,5 @@ FUNCTIONS = {
     "random/uniform": lambda x: x * x * tf.random.stateless_uniform(SHAPE, [1, 2]),
     "random/normal": lambda x: x * x * tf.random.stateless_normal(SHAPE, [1, 2]),
     "random/dropout": lambda x: tf.nn.experimental.stateless_dropout(x * x, 0.5, [3, 4]),
-    "python/py_function": lambda x: tf.py_function(lambda v: tf.sin(v) * v, [x], tf.float32),
+    "python/py_function": python_code,
 }

@@ -11,9 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import tensorflow as tf
+from tensorflow.python.framework.function import Defun
 
 import jax2tf
-from jax2tf._call_tf import _callee
+from jax2tf._call_tf import _callee, _hlo
 from tests.call_tf.functions import assert_close, rand, runs_on_host
 
 X = rand(3)
@@ -91,6 +92,36 @@ def test_integers_that_do_not_fit_are_refused():
         jax2tf.call_tf(tf.identity)(np.int64([2**40]))
     with pytest.raises(OverflowError, match="jax_enable_x64"):
         jax2tf.call_tf(lambda: tf.constant(2**40))()
+
+
+def millis(x):
+    return x * 2, tf.cast(x, tf.int64) * 1000
+
+
+WAYS_TO_STAGE = {
+    "jit": jax.jit,
+    "vmap": lambda fn: jax.jit(lambda x: jax.vmap(fn)(x[None])),
+    "grad": lambda fn: jax.jit(jax.grad(fn, has_aux=True)),
+    "scan": lambda fn: lambda x: jax.lax.map(fn, x[None]),
+    "convert": jax2tf.convert,
+}
+
+
+@pytest.mark.parametrize("way", WAYS_TO_STAGE)
+def test_a_jitted_int64_result_that_does_not_fit_raises(way):
+    fn = WAYS_TO_STAGE[way](jax2tf.call_tf(millis))
+    assert np.asarray(fn(np.float32(17))[1]).item() == 17_000
+    with pytest.raises(Exception, match="int64 values that do not fit in int32"):
+        np.asarray(fn(np.float32(1.7e9))[1])
+
+
+def test_int64_results_that_must_fit_stay_in_the_program():
+    fits = lambda x: (tf.argmax(x)[None], tf.cast(x > 0, tf.int64), tf.shape(x, tf.int64), 3)
+    assert not runs_on_host(fits, X)
+    assert runs_on_host(lambda: tf.constant(2**40))
+    assert runs_on_host(lambda x: tf.cast(x, tf.uint64), np.int32(-1))
+    with jax.enable_x64():
+        assert not runs_on_host(millis, X)
 
 
 def test_keys_arrive_as_their_words(staging):
@@ -196,17 +227,43 @@ def test_shapes_that_depend_on_the_data(fn):
     assert_close(jax.jit(jax2tf.call_tf(fn, output_shape_dtype=expected))(x), expected)
 
 
-def test_shapes_that_tensorflow_cannot_infer():
-    doubled = lambda x: tf.numpy_function(lambda v: np.tile(v, 2), [x], tf.float32)
-    assert_close(jax.jit(jax2tf.call_tf(doubled))(X), np.tile(X, 2))
+def test_shapes_that_only_xla_can_infer():
     total = jax2tf.call_tf(lambda x: tf.reduce_sum(tf.boolean_mask(x, x > 0)))
     assert_close(jax.jit(total)(X), X[X > 0].sum())
 
 
-def test_a_shape_that_changes_after_the_trials_is_an_error():
-    shrinks = lambda x: tf.numpy_function(lambda v: v[int(v[0] == 12345) :], [x], tf.float32)
-    with pytest.raises(Exception, match="output has dynamic shape"):
-        jax.jit(jax2tf.call_tf(shrinks))(np.float32([12345, 0])).block_until_ready()
+def test_the_users_python_never_runs_on_made_up_data():
+    seen = []
+    record = lambda x: (seen.append(x.tolist()), x)[1]
+    fn = lambda x: tf.numpy_function(record, [x], tf.float32)
+    sevens = jnp.full(2, 7.0)
+    with pytest.raises(jax2tf.ShapeError, match="output_shape_dtype"):
+        jax.jit(jax2tf.call_tf(fn))(sevens)
+    assert not seen
+    assert_close(jax.jit(jax2tf.call_tf(fn, output_shape_dtype=sevens))(sevens), sevens)
+    assert_close(jax.vmap(jax2tf.call_tf(fn))(sevens[None]), sevens[None])
+    assert seen == [[7, 7]] * 2
+
+
+def test_a_result_that_breaks_its_declaration_is_an_error():
+    shrinks = lambda x: tf.numpy_function(lambda v: v[1:], [x], tf.float32)
+    with pytest.raises(Exception, match="do not match the declared"):
+        jax.jit(jax2tf.call_tf(shrinks, output_shape_dtype=X))(X).block_until_ready()
+
+
+def test_a_tensorflow_1_function():
+    double = Defun(tf.float32, func_name="double")(lambda x: x * 2)
+    fn = jax2tf.call_tf(lambda x: tf.ensure_shape(double(x), x.shape))
+    assert_close(jax.jit(fn)(X), 2 * X)
+
+
+def test_ctc_loss_under_jit():
+    fn = lambda x: tf.nn.ctc_loss([[1, 2]], x, [2], [4], logits_time_major=False, blank_index=0)
+    x = tf.Variable(rand(1, 4, 4))
+    with tf.GradientTape() as tape:
+        loss = fn(x)[0]
+    both = jax.jit(jax.value_and_grad(lambda v: jax2tf.call_tf(fn)(v)[0]))
+    assert_close(both(x.numpy()), (loss, tape.gradient(loss, x)))
 
 
 @pytest.mark.parametrize(
@@ -230,11 +287,56 @@ def test_declarations_of_any_kind(staging):
     assert_close(got, [X] * 3)
 
 
-def test_a_function_is_traced_once_for_each_type(capsys):
-    fn = jax2tf.call_tf(lambda x: print(x.shape) or tf.sin(x))
-    for x in (X, X, X[:2]):
-        jax.jit(lambda v: fn(v) + jax.vmap(jax.grad(lambda u: fn(u).sum()))(v[None]))(x)
-    assert capsys.readouterr().out.split() == ["(3,)", "(2,)"]
+def test_an_unchanged_function_is_the_same_primitive():
+    weight = tf.Variable(1.0)
+    inner = tf.function(tf.sin, autograph=False)
+    fn = jax2tf.call_tf(lambda x: tf.cond(x > 0, lambda: inner(x) * weight, lambda: x * scale))
+    function = lambda: jax.make_jaxpr(lambda x: fn(x))(1.0).eqns[0].params["function"]
+    scale = 2.0
+    first = function()
+    assert function() is first
+    scale = 3.0
+    assert function() is not first
+
+
+def test_an_eager_gradient_sees_a_frozen_layer():
+    norm = tf.keras.layers.BatchNormalization()
+    norm.build((None, 1))
+    fn = lambda x: norm(tf.reshape(x * [1.0, 3.0], [2, 1]), training=True)
+    called, model = jax2tf.call_tf(fn), jax2tf.from_tf(fn, jnp.ones(2))
+    for trainable in True, False:
+        norm.trainable = trainable
+        model = model.replace(state={v.value.name[:-2]: v.numpy() for v in norm.variables[2:]})
+        slopes = [jax.grad(lambda x, f=f: f(x).sum())(jnp.ones(2)) for f in (model, called)]
+        x = tf.Variable([1.0, 1.0])
+        with tf.GradientTape() as tape:
+            y = fn(x)
+        assert_close(slopes, [tape.gradient(y, x)] * 2)
+
+
+def test_a_changed_custom_gradient_or_variable_is_seen():
+    def steep(x):
+        factor = steepness
+        return tf.custom_gradient(lambda v: (v, lambda dy: dy * factor))(x)
+
+    slopes = jax.grad(jax2tf.call_tf(steep)), jax.grad(jax2tf.call_tf(lambda x: x * weight))
+    for steepness in 2.0, 3.0:
+        weight = tf.Variable(steepness)
+        assert [slope(1.0) for slope in slopes] == [steepness] * 2
+
+
+def test_a_variable_that_a_later_call_creates():
+    made = []
+
+    def fn(x):
+        if grown and not made:
+            made.append(tf.Variable(tf.ones([]) * 3))
+        return x * made[0] if made else x
+
+    slope, grown = jax.grad(jax2tf.call_tf(fn)), False
+    assert slope(1.0) == 1
+    grown = True
+    assert jax.jit(slope)(1.0) == 3
 
 
 def test_changed_python_values_are_seen():
@@ -301,7 +403,7 @@ def test_16_threads_on_one_function():
 
 
 def test_traces_of_old_shapes_are_freed(monkeypatch):
-    monkeypatch.setattr(_callee, "_KEPT_TRACES", 2)
+    monkeypatch.setattr(_callee, "_KEPT_TYPES", 2)
     graphs = []
 
     def sine(x):
@@ -313,6 +415,30 @@ def test_traces_of_old_shapes_are_freed(monkeypatch):
         assert_close(jax.vjp(fn, x)[1](x), x * np.cos(x))
     gc.collect()
     assert sum(graph() is not None for graph in graphs) == 2
+
+
+def test_dead_jitted_functions_free_their_tensors(monkeypatch):
+    # TensorFlow keeps each graph that it compiles for ever, so that must not hold the tensor.
+    sizes, graphs, compile_ = [], [], _hlo._compile
+
+    def measured(fn, specs):
+        graph = tf.function(fn, autograph=False).get_concrete_function(*specs).graph
+        sizes.append(graph.as_graph_def().ByteSize())
+        return compile_(fn, specs)
+
+    def scaled(x):
+        graphs.append(weakref.ref(x.graph))
+        return tf.nn.silu(x) * tensor + tf.cast(halves, tf.float32) + tf.cast(wide, tf.float32)
+
+    monkeypatch.setattr(_hlo, "_compile", measured)
+    values = rand(50_000)
+    tensor, halves, wide = tf.constant(values), values.astype(jnp.bfloat16), values.astype(float)
+    want = values * (1 + jax.nn.silu(1.0)) + halves.astype(np.float32)
+    assert_close(jax.jit(jax2tf.call_tf(scaled))(1.0), want)
+    jax.clear_caches()
+    gc.collect()
+    assert [graph() for graph in graphs] == [None]
+    assert len(sizes) == 1 and sizes[0] < 20_000
 
 
 def test_the_same_function_lowers_to_the_same_text():

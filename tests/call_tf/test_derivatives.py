@@ -132,6 +132,41 @@ def test_eager_gradient_of_code_that_reads_values():
         jax.jit(slope)(3.0)
 
 
+def test_code_that_reads_values_runs_once_for_any_order():
+    factors = iter([2.0, 5.0])
+    fn = jax2tf.call_tf(lambda x: x.numpy() * 0 + x**4 * next(factors))
+    assert_close(jax.grad(jax.grad(jax.grad(fn)))(3.0), 24 * 3 * 2)
+    with pytest.raises(jax2tf.ConversionError, match="no derivative under jit or vmap"):
+        jax.jacrev(fn)(X)
+
+
+def test_forward_mode_where_the_gradient_op_has_no_gradient(staging):
+    fn = jax2tf.call_tf(lambda x, y: (tf.image.resize(x * y, (3, 1)), y * y))
+    reference = lambda x, y: (jax.image.resize(x * y, (3, 1, 1), "linear"), y * y)
+    x, y = rand(2, 1, 1), np.float32(2)
+    both = lambda f: (jax.jvp(f, (x, y), (x, y)), jax.jacfwd(f, (0, 1))(x, y))
+    assert_close(staging(lambda: both(fn))(), both(reference))
+
+
+def test_python_code_in_a_custom_gradient(staging):
+    seen = []
+
+    def backward(x, dy):
+        seen.append(dy.item())
+        return dy * np.cos(x)
+
+    @tf.custom_gradient
+    def sine(x):
+        gradient = lambda dy: tf.numpy_function(backward, [x, dy], tf.float32)
+        return tf.numpy_function(np.sin, [x], tf.float32), gradient
+
+    fn = jax2tf.call_tf(sine, output_shape_dtype=X[0])
+    assert_close(staging(jax.grad(fn))(2.0), np.cos(2))
+    with pytest.raises(jax2tf.ConversionError, match="forward mode needs a linear gradient"):
+        jax.jvp(fn, [2.0], [1.0])
+    assert seen == [1]
+
+
 def test_eager_gradient_with_a_shape_that_depends_on_the_data():
     positives = jax2tf.call_tf(lambda x: tf.boolean_mask(x, x > 0))
     assert_close(jax.grad(lambda x: (positives(x) ** 2).sum())(X), 2 * X * (X > 0))

@@ -207,6 +207,14 @@ def test_our_own_models_load_train_and_save_again(backend, tmp_path):
     assert_close(jax2tf.load(tmp_path / "again")(X), fn(params, X))
 
 
+@pytest.mark.parametrize("backend", ["xla", "tf"])
+def test_the_hessian_of_a_loaded_model(backend, tmp_path):
+    fn, w = lambda w, x: jnp.tanh(x @ w) * jax.lax.stop_gradient(x[:, :2]), rand(3, 2)
+    jax2tf.save(tmp_path, fn, [SPEC], w, backend=backend, trainable=True)
+    hessian = lambda f: jax.hessian(lambda x: (f(x) ** 2).sum())(X[:1])
+    assert_close(hessian(jax2tf.load(tmp_path)), hessian(lambda x: fn(w, x)))
+
+
 def test_a_frozen_xla_model_runs_but_has_no_gradient(tmp_path):
     jax2tf.save(tmp_path / "model", lambda w, x: jnp.tanh(x @ w), [SPEC], X.T, backend="xla")
     model = jax2tf.load(tmp_path / "model")

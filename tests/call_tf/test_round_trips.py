@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import tensorflow as tf
+from ai_edge_litert.interpreter import Interpreter
 from jax import lax
 
 import jax2tf
@@ -149,6 +150,23 @@ def test_a_gradient_that_would_advance_an_iterator_again_is_refused(convert):
         tf_gradient(fn, 1.0)
 
 
+def test_a_gradient_runs_python_again_only_if_it_has_no_effects(convert):
+    square = lambda x: tf.ensure_shape(tf.py_function(lambda v: v * v, [x], tf.float32), [])
+    with pytest.raises(jax2tf.ConversionError, match="has_side_effects=False"):
+        tf_gradient(convert(jax2tf.call_tf(square)), 3.0)
+    assert tf_gradient(convert(jax2tf.call_tf(square, has_side_effects=False)), 3.0) == 6
+
+
+def test_a_64_bit_variable_is_never_assigned_at_32_bits(convert):
+    clock = tf.Variable(np.float64(2**40), name="clock")
+    tick = jax2tf.call_tf(lambda: clock.assign_add(1))
+    with pytest.raises(jax2tf.ConversionError, match=r"'clock:0'.*jax_enable_x64"):
+        convert(tick)()
+    with jax.enable_x64():
+        convert(tick)()
+    assert clock.numpy() == 2**40 + 1
+
+
 def test_strings_and_tables_are_saved(convert, tmp_path):
     table = tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer(["1"], [7.0]), 2.0)
     lookup = jax2tf.call_tf(lambda x: x * table.lookup(tf.as_string(tf.cast(x, tf.int32))))
@@ -234,6 +252,56 @@ def test_symbolic_shapes_that_cannot_be_found_or_exported():
         jax.eval_shape(jax2tf.call_tf(lambda x: x[:5]), spec)
     with pytest.raises(jax2tf.ConversionError, match="can't be exported with symbolic shapes"):
         jax.export.export(jax.jit(jax2tf.call_tf(lambda x: tf.cumsum(x, 0))))(spec)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: tf.reduce_sum(x[:100_000]),
+        lambda x: tf.cond(tf.shape(x)[0] == 1, lambda: x, lambda: -x),
+        lambda x: x * tf.cast(tf.minimum(tf.size(x), 10**6), tf.float32),
+        lambda x: x * tf.minimum(tf.cast(tf.size(x), tf.float32), 1e6),
+    ],
+)
+def test_export_refuses_what_changes_at_some_size(fn):
+    spec = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 3"), np.float32)
+    with pytest.raises(jax2tf.ConversionError, match="can't be exported with symbolic shapes"):
+        jax.export.export(jax.jit(jax2tf.call_tf(fn)))(spec)
+
+
+def test_a_symbolic_result_size_is_checked_on_each_call(convert):
+    head = jax2tf.call_tf(lambda x: x[:100_000])
+    fn = convert(lambda x: head(x).mean(), polymorphic_shapes=["n"])
+    fn = tf.function(fn, [tf.TensorSpec([None])], autograph=False)
+    assert fn(tf.ones(5)) == 1
+    with pytest.raises(tf.errors.InvalidArgumentError, match="output_shape_dtype"):
+        fn(tf.ones(200_000))
+
+
+@pytest.mark.parametrize(
+    ("fn", "cause"),
+    [
+        (lambda x: [tf.debugging.assert_positive(x), x][1], "has the Assert op"),
+        (lambda x: tf.debugging.check_numerics(x, "bad"), "has the CheckNumerics op"),
+        (lambda x: tf.cast(x, tf.int64), "may not fit"),
+        (lambda x: x * tf.random.stateless_truncated_normal([], [1, 2]), "other numbers"),
+    ],
+)
+def test_export_drops_nothing_without_a_word(fn, cause):
+    with pytest.raises(jax2tf.ConversionError, match=cause):
+        jax.export.export(jax.jit(jax2tf.call_tf(fn)))(X)
+
+
+def test_checked_results_reach_tflite(tmp_path):
+    fn = jax2tf.call_tf(lambda x: (tf.sin(x), tf.argmax(x, 1) + 1))
+    jax2tf.save_tflite(tmp_path / "m.tflite", fn, [tf.TensorSpec([None, 3], name="x")])
+    run = Interpreter(str(tmp_path / "m.tflite")).get_signature_runner()
+    assert_close(run(x=ROWS), (np.sin(ROWS), ROWS.argmax(1) + 1))
+
+
+def test_export_drops_assertions_on_request():
+    fn = jax2tf.call_tf(lambda x: [tf.debugging.assert_positive(x), -x][1], has_side_effects=False)
+    assert_close(jax.export.export(jax.jit(fn))(X).call(X), -X)
 
 
 def test_export_for_several_platforms():

@@ -1,5 +1,6 @@
 """Variables, tables, random numbers and other effects inside `call_tf`."""
 
+import gc
 import tracemalloc
 
 import jax
@@ -10,6 +11,7 @@ import tensorflow as tf
 from jax import lax
 
 import jax2tf
+from jax2tf._call_tf import _tickets
 from tests.call_tf.functions import assert_close, rand, runs_on_host
 
 X = rand(3)
@@ -175,6 +177,78 @@ def test_python_code_runs_once_for_a_gradient(staging):
     fn = jax2tf.call_tf(lambda x: tf.py_function(square, [x], tf.float32), output_shape_dtype=X[0])
     assert_close(staging(jax.value_and_grad(fn))(3.0), (9, 6))
     assert len(calls) == 1
+
+
+def random_python(calls):
+    rng = np.random.default_rng(0)
+
+    def drop(x):
+        calls.append(1)
+        return x * (rng.random(x.shape) < 0.8).astype(np.float32)
+
+    return jax2tf.call_tf(lambda x: tf.ensure_shape(tf.py_function(drop, [x], x.dtype), x.shape))
+
+
+def by_shard(fn):
+    mesh = jax.sharding.Mesh(jax.devices()[:2], ["x"])
+    return jax.shard_map(fn, mesh=mesh, in_specs=jax.P("x"), out_specs=jax.P("x"))
+
+
+FORWARD_PASSES = {
+    "eager": lambda fn, x: jax.vjp(fn, x),
+    "of jit": lambda fn, x: jax.vjp(jax.jit(fn), x),
+    "in jit": lambda fn, x: jax.jit(lambda v: jax.vjp(fn, v))(x),
+    "of vmap": lambda fn, x: jax.vjp(jax.vmap(fn), x),
+    "of remat": lambda fn, x: jax.vjp(jax.checkpoint(fn), x),
+    "of shard_map": lambda fn, x: jax.vjp(by_shard(fn), x),
+    "copied": lambda fn, x: jax.tree.map(jnp.copy, jax.vjp(fn, x)),
+}
+
+
+@pytest.mark.parametrize("name", FORWARD_PASSES)
+def test_a_gradient_never_reruns_random_python(name, monkeypatch):
+    monkeypatch.setattr(_tickets, "_MAX_UNOWNED_BYTES", 0)
+    calls, ones, before = [], jnp.ones((2, 32)), set(_tickets._lockers)
+    layer = random_python(calls)
+    fn = lambda x: layer(layer(x))
+    passes = [FORWARD_PASSES[name](fn, ones) for _ in range(2)]
+    count = len(calls)
+    for y, pull in passes * 2:
+        assert_close(pull(y)[0], y)
+    assert len(calls) == count
+    del passes, y, pull
+    gc.collect()
+    assert set(_tickets._lockers) <= before
+
+
+def test_a_jitted_gradient_keeps_nothing_afterwards():
+    layer, before = random_python([]), set(_tickets._lockers)
+    both = jax.jit(jax.value_and_grad(lambda x: layer(x).sum()))
+    for _ in range(3):
+        total, slopes = both(jnp.ones(64))
+        assert total == slopes.sum() and set(_tickets._lockers) <= before
+
+
+def test_higher_derivatives_do_not_rerun_python(staging):
+    factors = iter([2.0, 5.0])
+    fn = lambda x: tf.py_function(lambda v: v**4 * next(factors), [x], tf.float32)
+    fn = jax2tf.call_tf(fn, output_shape_dtype=X[0])
+    assert_close(staging(jax.grad(jax.hessian(fn)))(3.0), 24 * 3 * 2)
+
+
+def test_a_converted_gradient_is_right_or_an_error(monkeypatch):
+    layer = random_python([])
+    both = lambda: jax2tf.convert(jax.value_and_grad(lambda x: layer(layer(x)).sum()))(tf.ones(64))
+    total, slopes = both()
+    assert total == np.sum(slopes)
+    monkeypatch.setattr(_tickets, "_MAX_UNOWNED_BYTES", 0)
+    with pytest.raises(tf.errors.OpError, match="no longer held"):
+        both()
+
+
+def test_a_gradient_through_a_check(staging):
+    fn = jax2tf.call_tf(lambda x: tf.debugging.check_numerics(x * x, "not finite") * x)
+    assert staging(jax.grad(fn))(2.0) == 12
 
 
 _GENERATOR = tf.random.Generator.from_seed(0)

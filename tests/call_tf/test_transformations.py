@@ -147,9 +147,8 @@ TRANSFORMATIONS = [
 ]
 
 
-FORWARD_MODE = (jvp, jacfwd, hessian)
 # These need TensorFlow's own kernels, which an exported JAX program cannot reach.
-NOT_EXPORTABLE = ("image/png", "strings/", "tables/", "python/")
+NOT_EXPORTABLE = ("image/png", "strings/", "tables/", "python/", "control/assert")
 
 
 def cases():
@@ -163,10 +162,12 @@ def cases():
 @pytest.mark.parametrize(("name", "transformation"), list(cases()))
 def test_function(name, transformation):
     expectation = contextlib.nullcontext()
-    if name == "image/resize" and transformation in FORWARD_MODE:
+    if name == "image/resize" and transformation is hessian:
         expectation = pytest.raises(LookupError, match="no derivative for ResizeBilinearGrad")
     if name.startswith(NOT_EXPORTABLE) and transformation is export:
         expectation = pytest.raises(jax2tf.ConversionError, match="needs TensorFlow at run time")
+    if name.startswith("python/") and transformation in (convert, convert_to_plain_ops):
+        expectation = pytest.raises(jax2tf.ConversionError, match="would run the Python code")
     with expectation:
         transformation(case_of(name))
 
