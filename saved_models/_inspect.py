@@ -14,15 +14,14 @@ from jax2tf.saved_models._commands import Tensor
 from jax2tf.saved_models._folder import (
     DEFAULT_SIGNATURE,
     DRY_RUN_PREFIX,
-    XLA_OP,
     Metadata,
     StrPath,
     check_folder,
     local_path,
-    reachable_nodes,
     read_metadata,
 )
 from jax2tf.saved_models._records import BATCHING_FILE, EXAMPLES_FILE, example_inputs
+from jax2tf.saved_models._requirements import has_xla_module, needs_xla, newer_demand
 
 _REST_DTYPES = {
     *("float32", "float64", "int8", "int16", "int32", "int64", "uint8", "uint32", "uint64"),
@@ -117,17 +116,22 @@ def inspect(path: StrPath) -> Report:
         raise ModelError(f"'{folder}' has no graph with the tag 'serve', so no server can load it.")
     metadata = read_metadata(folder)
     signatures = dict(_signatures(graph, metadata))
-    needs_xla = any(node.op == XLA_OP for node in reachable_nodes(graph.graph_def))
-    flags = [_commands.XLA_FLAG] if needs_xla else []
+    flags = [_commands.XLA_FLAG] if needs_xla(graph.graph_def) else []
     may_batch = not any(signature.why_not_batched for signature in signatures.values())
     if may_batch and (folder / BATCHING_FILE).exists():
         flags += _commands.BATCHING_FLAGS
     errors = [s.largest_error for s in metadata.signatures.values()] if metadata else []
     weights, trainable = _weights(graph)
     written_by = ".".join(graph.meta_info_def.tensorflow_version.split(".")[:2])
+    release = metadata.min_tf_version if metadata else written_by
+    warnings = list(_warnings(signatures, metadata))
+    if metadata and (demand := newer_demand(graph.graph_def, release)):
+        release, op = demand
+        warnings.append(f"the model needs TensorFlow {release} or newer for its {op} op.")
+    foreign_backend = "xla" if has_xla_module(graph.graph_def) else "tf"
     return Report(
         path=folder,
-        backend=metadata.backend if metadata else "xla" if needs_xla else "tf",
+        backend=metadata.backend if metadata else foreign_backend,
         reason=metadata.reason if metadata else "it was not written by jax2tf.save",
         signatures=signatures,
         weights=weights,
@@ -135,9 +139,9 @@ def inspect(path: StrPath) -> Report:
         largest_error=max((error for error in errors if error is not None), default=None),
         precision=metadata.precision if metadata else None,
         trainable=metadata.trainable if metadata else trainable,
-        min_tf_version=metadata.min_tf_version if metadata else written_by,
+        min_tf_version=release,
         serving_flags=flags,
-        warnings=list(_warnings(signatures, metadata)),
+        warnings=warnings,
         request=_request(folder, signatures),
     )
 

@@ -9,6 +9,7 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.core.framework import types_pb2
 
+from jax2tf._errors import ConversionError
 from jax2tf.saved_models._folder import XLA_OP, reachable_nodes
 from jax2tf.saved_models._op_history import ADDED, KNOWN_OPS, NEWEST
 
@@ -25,6 +26,10 @@ def needs_xla(graph_def: Any) -> bool:
         if node.op == XLA_OP or _must_compile(node) or not compiled.isdisjoint([node.op, *callees]):
             return True
     return False
+
+
+def has_xla_module(graph_def: Any) -> bool:
+    return any(node.op == XLA_OP for node in reachable_nodes(graph_def))
 
 
 def _must_compile(node_or_function: Any) -> bool:
@@ -54,6 +59,22 @@ def oldest_tensorflow(graph_def: Any) -> tuple[str, str] | None:
     return max(sorted(demands), key=lambda demand: _numbers(demand[0]), default=None)
 
 
+def newer_demand(graph_def: Any, release: str) -> tuple[str, str] | None:
+    """What `oldest_tensorflow` gives, if that is newer than `release`."""
+    demand = oldest_tensorflow(graph_def)
+    return demand if demand and _numbers(demand[0]) > _numbers(release) else None
+
+
+def require_release(model: Any, release: str) -> None:
+    for graph in model.meta_graphs:
+        if demand := newer_demand(graph.graph_def, release):
+            needed, op = demand
+            raise ConversionError(
+                f"min_tf_version is {release}, but the model's {op} op needs TensorFlow {needed}. "
+                "Raise min_tf_version, or write that step with other ops."
+            )
+
+
 def _features(node: Any) -> Iterator[str]:
     yield node.op
     for name, value in node.attr.items():
@@ -79,4 +100,4 @@ def fingerprint(op: str) -> str:
 
 
 def _numbers(release: str) -> list[int]:
-    return [int(part) for part in release.split(".")]
+    return [int(part) for part in re.findall(r"\d+", release)[:2]]

@@ -25,6 +25,7 @@ from jax2tf.saved_models._folder import (
 )
 from jax2tf.saved_models._publish import publishing
 from jax2tf.saved_models._records import EXAMPLES_FILE
+from jax2tf.saved_models._requirements import require_release
 from jax2tf.saved_models._verify import verify
 
 # The fingerprint is a hash of the old graph.
@@ -60,6 +61,7 @@ def retarget(path: StrPath, destination: StrPath, *, min_tf_version: str = "2.18
     model = check_folder(source, read_weights=True)
     if source.resolve() in local_path(destination).resolve().parents:
         raise ModelError(f"'{destination}' is inside '{source}'. Choose a path outside the model.")
+    require_release(model, min_tf_version)
 
     # A function is stored once for each signature that calls it.
     rewrite = functools.cache(functools.partial(_rewritten, source, reader))

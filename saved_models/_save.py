@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,13 +15,14 @@ from tqdm import tqdm
 from jax2tf._errors import ConversionError, ModelError, VerificationError
 from jax2tf._jaxprs import equations
 from jax2tf._xla import Target
-from jax2tf.saved_models import _examples, _records, _row_facts, _rows
+from jax2tf.saved_models import _examples, _records, _row_facts, _rows, _user_files
 from jax2tf.saved_models._checks import Checked, Checks
 from jax2tf.saved_models._folder import (
     DEFAULT_SIGNATURE,
     Metadata,
     SignatureMetadata,
     StrPath,
+    check_folder,
     write_metadata,
 )
 from jax2tf.saved_models._function import Function
@@ -28,10 +30,12 @@ from jax2tf.saved_models._inspect import Report, inspect
 from jax2tf.saved_models._memory import release, without_full_collections
 from jax2tf.saved_models._publish import Version, check_target, publishing
 from jax2tf.saved_models._reference import Tolerance
+from jax2tf.saved_models._requirements import has_xla_module, require_release
 from jax2tf.saved_models._signature import Signature, check_name
 from jax2tf.saved_models._writer import Settings, write
 
 _BACKENDS = ("auto", "tf", "xla", "fastest")
+_DEFAULT_RELEASE = "2.18"
 _DEFAULT_PLATFORMS = ("cpu", "cuda")
 
 
@@ -54,7 +58,7 @@ def save(
     version: Version = None,
     batch_buckets: Sequence[int] | None = None,
     independent_rows: bool | None = None,
-    min_tf_version: str = "2.18",
+    min_tf_version: str | None = None,
     platforms: Sequence[str] | None = None,
 ) -> Report:
     """Writes a JAX function as a SavedModel that was checked against `jax.jit`.
@@ -84,7 +88,8 @@ def save(
       batch_buckets: the batch sizes to warm up and, where XLA runs, to pad each batch to.
       independent_rows: True if no row of a batch influences another, though `save` cannot prove
         it. False keeps requests out of each other's batches.
-      min_tf_version: the oldest TensorFlow that must run the model, from "2.15" up.
+      min_tf_version: the oldest TensorFlow that must run the model, from "2.15" up. By default
+        it is "2.18", or the oldest that has the ops of `preprocess` and `postprocess`.
       platforms: what to compile for besides "cpu", of "cuda", "rocm" and "tpu". By default, XLA
         programs cover "cuda".
 
@@ -103,7 +108,8 @@ def save(
         independent_rows=independent_rows,
     )
     signatures = _signatures(own)
-    target = Target(min_tf_version, _DEFAULT_PLATFORMS if platforms is None else platforms)
+    release = _DEFAULT_RELEASE if min_tf_version is None else min_tf_version
+    target = Target(release, _DEFAULT_PLATFORMS if platforms is None else platforms)
     # The model is verified here, on the CPU.
     target = dataclasses.replace(target, platforms=["cpu", *(target.platforms or ())])
     settings = Settings(backend, target, precision, bool(trainable), _buckets(batch_buckets))
@@ -124,6 +130,8 @@ def save(
         export = _Export(functions, settings, Checks(functions, tolerance, store_examples), step)
         with publishing(path, version) as draft:
             export.write_best(draft.path, candidates)
+            if min_tf_version is not None:
+                require_release(check_folder(draft.path), min_tf_version)
             report = inspect(draft.path)
             step("Publishing")
     return dataclasses.replace(report, path=draft.published)
@@ -257,7 +265,8 @@ class _Export:
             results = [f"{n} took {1e3 * o.checked.seconds:.3g} ms" for n, o in outcomes.items()]
             results += [f"{name} failed" for name in failures]
             reason = "on the examples, " + " and ".join(results)
-        best.folder.replace(path)
+        path.rmdir()
+        shutil.move(best.folder, path)  # which copies where a folder cannot be renamed
         self._write_records(path, backend, reason, best)
 
     def _try(self, folder: Path, backend: str, timed: bool) -> _Outcome:
@@ -277,7 +286,9 @@ class _Export:
         if settings.batch_buckets and all(map(_rows.suits_server_batching, self._functions)):
             _records.write_batching_parameters(path, settings.batch_buckets)
         if backend == "auto":
-            backend = "auto" if inspect(path).needs_xla else "tf"
+            backend = (
+                "auto" if has_xla_module(check_folder(path).meta_graphs[0].graph_def) else "tf"
+            )
             reason = reason or self._why_plain(backend, outcome.regions)
         metadata = Metadata(
             backend=backend,
@@ -296,6 +307,7 @@ class _Export:
             warnings=checked.warnings,
         )
         write_metadata(path, metadata)
+        _user_files.write_checksums(path)
 
     def _why_plain(self, backend: str, regions: Sequence[str]) -> str:
         reason = "every equation has a plain TensorFlow form"

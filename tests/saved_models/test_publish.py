@@ -25,9 +25,8 @@ from jax2tf.saved_models import _in_place, _publish
 from jax2tf.saved_models._publish import publishing, publishing_file
 from jax2tf.saved_models._records import BATCHING_FILE, WARMUP_FILE
 from jax2tf.saved_models._retarget import retarget
-from jax2tf.saved_models._user_files import write_checksums
 from jax2tf.saved_models._verify import verify
-from tests.support.saving import ROWS, floats
+from tests.support.saving import ROWS, X, assert_same, floats
 
 FILES = ("saved_model.pb", "variables/variables.index")
 
@@ -318,16 +317,20 @@ def test_a_link_in_the_place_of_the_models_folder_is_refused(tmp_path):
     assert contents(model) == {"old"}
 
 
+def test_save_on_a_bucket(tmp_path, bucket):
+    for fn, version in ((jnp.sin, None), (jnp.cos, None), (jnp.sin, "next")):
+        path = jax2tf.save(tmp_path / str(version), fn, [ROWS], version=version).path
+        assert_same(tf.saved_model.load(path)(X), fn(X))
+
+
 def test_a_second_save_does_not_delete_the_users_files(tmp_path):
     model = jax2tf.save(tmp_path / "model", jnp.sin, [ROWS], batch_buckets=[2]).path
     (model / "assets.extra/labels.txt").write_text("cat")
     (model / "link").symlink_to("assets.extra/labels.txt")
-    write_checksums(model)
     retarget(model, model)
     jax2tf.save(model, jnp.cos, [ROWS])
     assert (model / "assets.extra/labels.txt").read_text() == "cat"
     assert (model / "link").is_symlink() and not (model / BATCHING_FILE).exists()
-    write_checksums(model)
     (model / WARMUP_FILE).write_text("my own requests")
     before = snapshot(tmp_path)
     with pytest.raises(jax2tf.ModelError, match="warmup_requests' is not as jax2tf wrote it"):

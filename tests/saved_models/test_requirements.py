@@ -7,6 +7,7 @@ import tensorflow as tf
 import jax2tf
 from jax2tf.saved_models._folder import check_folder
 from jax2tf.saved_models._requirements import needs_xla, oldest_tensorflow
+from jax2tf.saved_models._retarget import retarget
 from tests.support.saving import ROWS
 
 TEXT, IDS = tf.TensorSpec([], tf.string), tf.TensorSpec([1, 1], tf.int32)
@@ -61,8 +62,27 @@ def test_an_unknown_op_needs_the_installed_release():
 )
 def test_xla_in_the_model_or_in_a_stage(tmp_path, backend, jit_compile, expected):
     before = tf.function(lambda x: x * 2, jit_compile=jit_compile, autograph=False)
-    jax2tf.save(tmp_path, jnp.sin, [ROWS], preprocess=before, backend=backend)
+    report = jax2tf.save(tmp_path, jnp.sin, [ROWS], preprocess=before, backend=backend)
     assert needs_xla(graph_of(tmp_path)) is expected
+    assert bool(report.serving_flags) is expected and report.backend == backend
+
+
+def test_the_report_has_the_release_that_a_stage_needs(tmp_path):
+    def before(x):
+        decoded = lambda: tf.cast(tf.size(tf.raw_ops.DecodeWebP(contents="")), tf.float32)
+        return x + tf.cond(tf.size(x) > 10**6, decoded, lambda: 0.0)
+
+    save = lambda **options: jax2tf.save(
+        tmp_path / "m", jnp.sin, ROWS, preprocess=before, **options
+    )
+    report = save()
+    assert report.min_tf_version == "2.20" and "DecodeWebP" in report.warnings[0]
+    assert "serving:2.19" not in report.commands["docker"]
+    assert save(min_tf_version="2.20").min_tf_version == "2.20"
+    with pytest.raises(jax2tf.ConversionError, match=r"DecodeWebP op needs TensorFlow 2\.20"):
+        save(min_tf_version="2.19")
+    with pytest.raises(jax2tf.ConversionError, match=r"DecodeWebP op needs TensorFlow 2\.20"):
+        retarget(tmp_path / "m", tmp_path / "older")
 
 
 def test_xla_that_a_server_cannot_reach(tmp_path):
