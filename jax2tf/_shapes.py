@@ -12,7 +12,7 @@ from jax2tf._compat.exports import PolyShape, explicit_constraints, prefix_error
 from jax2tf._compat.jaxprs import dimension_variables
 from jax2tf._dtypes import assertion, physical_shape
 from jax2tf._errors import ShapeError
-from jax2tf._sizes import Sizes, axis_size
+from jax2tf._sizes import Size, Sizes, axis_size
 
 type Shape = tuple[Any, ...]
 
@@ -149,7 +149,9 @@ def check_shapes(
         shape = ", ".join(map(str, physical_shape(avals[index])))
         return f", but the model expects ({shape}). {reason}".rstrip()
 
-    def enforce(conditions: Iterator[_Condition], tensors: list[tf.Tensor]) -> list[tf.Tensor]:
+    def enforce(
+        conditions: Iterator[_Condition], tensors: list[tf.Tensor], stop_xla: bool
+    ) -> list[tf.Tensor]:
         asserts = []
         for holds, index, reason in conditions:
             subject = f"input '{names[index]}' has shape "
@@ -161,14 +163,23 @@ def check_shapes(
                 raise InputShapeError(None, None, message)
             if holds is not True:
                 shape = tf.raw_ops.Shape(input=tensors[index])
-                asserts.append(assertion(holds, subject, shape, expected(index, reason)))
+                check = assertion(holds, subject, shape, expected(index, reason))
+                asserts.append(_also_in_xla(check, holds) if stop_xla else check)
         if not asserts:
             return tensors
         with tf.control_dependencies(asserts):
             return [tf.identity(tensor) for tensor in tensors]
 
-    checked = enforce(_fixed_sizes(avals, tensors, distrust_static_shapes), list(tensors))
-    return enforce(_symbolic_sizes(avals, checked), checked)
+    fixed = _fixed_sizes(avals, tensors, distrust_static_shapes)
+    checked = enforce(fixed, list(tensors), stop_xla=not distrust_static_shapes)
+    return enforce(_symbolic_sizes(avals, checked), checked, stop_xla=True)
+
+
+def _also_in_xla(check: tf.Operation, holds: tf.Tensor) -> tf.Operation:
+    """XLA drops assertions. But it knows all shapes, and cannot compile an impossible reshape."""
+    with tf.control_dependencies([check]):
+        shape = tf.expand_dims(tf.cast(holds, tf.int32), 0)
+        return tf.raw_ops.Reshape(tensor=0, shape=shape, name="input_shapes_do_not_fit").op
 
 
 def _fixed_sizes(
@@ -221,7 +232,7 @@ def _symbolic_sizes(avals: Sequence[Any], tensors: Sequence[tf.Tensor]) -> Itera
             rest = actual - sizes.size(dim)
             remainder = f"remainder {rest}" if isinstance(rest, int) else "a remainder"
             reason = f"Division had {remainder} when computing the value of '{min(names)}'."
-        yield _Condition(actual == sizes.size(dim), index, reason)
+        yield _Condition(_equal(actual, sizes.size(dim)), index, reason)
     for text, difference, is_equality in explicit_constraints(places[0][2].scope):
         for name in dimension_variables(difference) - sizes.variables.keys():
             # The left side of an equality is in no shape: JAX has put the right side for it.
@@ -230,8 +241,13 @@ def _symbolic_sizes(avals: Sequence[Any], tensors: Sequence[tf.Tensor]) -> Itera
         value = sizes.size(difference)
         reason = f"Input shapes do not match the symbolic shape constraint {text}."
         yield _Condition(
-            value == 0 if is_equality else value >= 0, first_use(difference)[0], reason
+            _equal(value, 0) if is_equality else value >= 0, first_use(difference)[0], reason
         )
+
+
+def _equal(one: Size, other: Size) -> bool | tf.Tensor:
+    """In a TensorFlow 1 graph, `==` on tensors compares their identities."""
+    return tf.equal(one, other) if tf.is_tensor(one) or tf.is_tensor(other) else one == other
 
 
 def _jax_objection(avals: Sequence[Any], shapes: Sequence[Shape] | None = None) -> str:

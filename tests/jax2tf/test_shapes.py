@@ -139,3 +139,22 @@ def test_random_specs_work_or_raise_a_shape_error():
         except jax2tf.ShapeError:
             pass
     assert 100 < accepted < 2000
+
+
+def test_two_placeholders_share_a_size(backend):
+    shapes = {"polymorphic_shapes": ["n", "m"], "polymorphic_constraints": ["m == n"]}
+    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+        a, b = (tf.compat.v1.placeholder(tf.float32, [None]) for _ in "ab")
+        for options in {}, shapes:
+            total = jax2tf.convert(jnp.add, backend=backend, **options)(a, b)
+            assert session.run(total, {a: [1, 2], b: [3, 4]}).tolist() == [4, 6]
+            with pytest.raises(tf.errors.InvalidArgumentError, match="has shape"):
+                session.run(total, {a: [1], b: [3, 4]})
+
+
+def test_sizes_are_checked_under_jit_compile(backend):
+    add = jax2tf.convert(jnp.add, backend=backend)
+    compiled = tf.function(add, [Spec([None])] * 2, jit_compile=True)
+    assert compiled(tf.ones(2), tf.ones(2)).numpy().tolist() == [2, 2]
+    with pytest.raises(tf.errors.InvalidArgumentError, match="input_shapes_do_not_fit"):
+        compiled(tf.ones(1), tf.ones(3))
