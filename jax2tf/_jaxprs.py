@@ -22,6 +22,7 @@ CALLS = {
     "remat_opt": "fwd_jaxpr",
     "xla_metadata_call": "jaxpr",
 }
+CUSTOM_RULES = ("custom_jvp_call", "custom_vjp_call")
 CALLBACKS = ("debug_print", "debug_callback", "pure_callback", "io_callback")
 
 

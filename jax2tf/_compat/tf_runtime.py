@@ -101,6 +101,16 @@ def record_derivatives(
     record.record_operation("Jax2Tf", outputs, inputs, backward, forward)
 
 
+def keep_with_graph(item: Any) -> None:
+    """Keeps `item` alive for as long as the current graph, or a function around it, is."""
+    graph = tf.compat.v1.get_default_graph()
+    while True:
+        graph._kept_for_jax2tf = (item, getattr(graph, "_kept_for_jax2tf", None))
+        graph = getattr(graph, "outer_graph", None)
+        if graph is None or not graph.building_function:
+            return
+
+
 def is_saving() -> bool:
     """Whether tf.saved_model.save is tracing."""
     return save_context.in_save_context()

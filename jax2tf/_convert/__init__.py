@@ -8,7 +8,7 @@ from jax2tf._convert._api import (
     eval_polymorphic_shape,
     split_to_logical_devices,
 )
-from jax2tf._convert._computation import Computation, Options
+from jax2tf._convert._computation import Computation, Options, first_line
 
 __all__ = [
     "Computation",
@@ -18,5 +18,6 @@ __all__ = [
     "convert",
     "dtype_of_val",
     "eval_polymorphic_shape",
+    "first_line",
     "split_to_logical_devices",
 ]

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -30,6 +31,10 @@ _NO_GRADIENT = (
     "Use `with_gradient` parameter to enable gradients."
 )
 _NOT_SAVED = "The SavedModel does not hold a derivative of this order."
+_LEFT_BEHIND = (
+    "This copy of a graph does not hold the gradient of its converted JAX function. Save it with "
+    "tf.saved_model.SaveOptions(experimental_custom_gradients=True)."
+)
 # Every saved derivative holds its own copy of the function's constants, and a graph ends at 2 GB.
 _MAX_CONSTANT_BYTES_FOR_SECOND_ORDER = 2**26
 
@@ -40,10 +45,14 @@ class Options(NamedTuple):
     with_gradient: bool = True
     # Run eager calls with JAX's compiler, which unlike TensorFlow's frees what it compiled.
     eager_in_jax: bool = False
+    saves_second_order: bool = True
 
 
 class Computation:
-    """Calling it gives the results with their derivatives; `emit` gives the bare ops."""
+    """Calling it gives the results with their derivatives; `emit` gives the bare ops.
+
+    The first `fixed` arguments have no derivatives.
+    """
 
     def __init__(
         self,
@@ -53,13 +62,15 @@ class Computation:
         name: str = "main",
         shardings: Shardings | None = None,
         order: int = 0,
+        fixed: int = 0,
     ) -> None:
         self.jaxpr = jaxpr
         self._options = options
         self._name = name
         self._shardings = shardings or Shardings.of(jaxpr)
         self._order = order  # how many times the user's function was differentiated to get this
-        self._varied_args = differentiable(jaxpr.in_avals)
+        self._fixed = fixed
+        self.varied_args = [index for index in differentiable(jaxpr.in_avals) if index >= fixed]
         self._varied_results = differentiable(jaxpr.out_avals)
         self._x64 = jax.config.jax_enable_x64  # type: ignore[attr-defined]
         # Explicitly sharded values need a mesh around them, which JAX finds in the arguments.
@@ -174,29 +185,70 @@ class Computation:
             return _prevent_gradient(self.emit(args), _NO_GRADIENT)
         if self._order and tf_runtime.is_in_saved_gradient():
             return _prevent_gradient(self.emit(args), _NOT_SAVED)
-        results = self.emit(args)
+        return self.attach_gradient(
+            self.emit(args), args[self._fixed :], lambda: args[: self._fixed]
+        )
+
+    def attach_gradient(
+        self, results: Tensors, args: Tensors, fixed: Callable[[], Tensors]
+    ) -> Tensors:
+        """Gives JAX's gradient to `results`, however the graph computed them.
+
+        `fixed` makes the leading arguments, within the gradient, and `args` are the others.
+        """
         if not results:
             return results
         saved_vjp = self._vjp_for_saving()
 
-        # Unlike PreventGradient, this leaves no op that ONNX's and TF.js's converters reject.
-        @tf.custom_gradient
-        def attach_gradient(*_: tf.Tensor) -> Any:
-            return results, lambda *cotangents: self._backward(saved_vjp, args, *cotangents)
+        def backward(*cotangents: Any) -> Gradients:
+            return self._backward(saved_vjp, [*fixed(), *args], *cotangents)[self._fixed :]
 
-        return list(attach_gradient(*args))
+        return _with_gradient(results, args, backward)
+
+    @property
+    def varies(self) -> bool:
+        """Whether there is anything to differentiate."""
+        return bool(self.varied_args and self._varied_results)
+
+    def gradient_error(self) -> Exception | None:
+        """What stands in the way of a gradient, if anything does."""
+        if not self.varies:
+            return None
+        return self._saved_vjp if isinstance(self._saved_vjp, Exception) else None
+
+    def gradient_reads(self, index: int) -> bool:
+        """Whether the gradient, as plain ops, needs that argument."""
+        return index in self._read_by_gradient
+
+    @functools.cached_property
+    def _read_by_gradient(self) -> set[int]:
+        try:
+            with self._as_traced():
+                graph = self._vjp._program.graph
+        except Exception:  # `_backward` will meet it again, and store it in the model
+            return set()
+        readers = graph.readers()
+        return {index for index, value in enumerate(graph.inputs) if readers[value]}
+
+    @functools.cached_property
+    def _saved_vjp(self) -> Any:
+        """The gradient as a concrete function, or the error that tracing it raised."""
+        try:
+            return self._vjp._concrete(self._vjp)
+        except Exception as error:  # `_backward` will meet it again, and store it in the model
+            return error
 
     def _vjp_for_saving(self) -> Callable[[Tensors], Tensors] | None:
         """The gradient as a library function, so that a save keeps its gradient."""
-        if self._order or not (self._options.with_gradient and tf_runtime.is_saving_gradients()):
+        options = self._options
+        if self._order or not (options.with_gradient and options.saves_second_order):
+            return None
+        if not (self.varies and tf_runtime.is_saving_gradients()):
             return None
         constant_bytes = sum(getattr(const, "nbytes", 0) for const in self.jaxpr.consts)
-        if constant_bytes > _MAX_CONSTANT_BYTES_FOR_SECOND_ORDER:
+        if constant_bytes > _MAX_CONSTANT_BYTES_FOR_SECOND_ORDER or self.gradient_error():
             return None
-        try:
-            function = self._vjp._concrete(self._vjp)
-        except Exception:  # `_backward` will meet the same error, and store it in the model
-            return None
+        function = self._saved_vjp
         function.add_to_graph()
         return lambda args: function(*args)
 
@@ -205,7 +257,7 @@ class Computation:
     ) -> Gradients:
         if tf_runtime.is_saving():
             refuse_callbacks(self._expanded, "a SavedModel")
-        if not (self._varied_args and self._varied_results):
+        if not self.varies:
             return [None] * len(args)
         with tf.name_scope("jax2tf_vjp"):
             try:
@@ -216,12 +268,12 @@ class Computation:
                 # A save traces every gradient, wanted or not.
                 if not tf_runtime.is_saving():
                     raise
-                gradients = _failing([args[index] for index in self._varied_args], error)
-        return _placed(gradients, self._varied_args, len(args))
+                gradients = _failing([args[index] for index in self.varied_args], error)
+        return _placed(gradients, self.varied_args, len(args))
 
     def _forward(self, args: Tensors, *tangents: Any) -> Gradients:
         self._require_gradient()
-        dense = self._dense(args, tangents, self.jaxpr.in_avals, self._varied_args)
+        dense = self._dense(args, tangents, self.jaxpr.in_avals, self.varied_args)
         results = self._jvp([*args, *dense])
         return _placed(results, self._varied_results, len(self.jaxpr.out_avals))
 
@@ -256,22 +308,37 @@ class Computation:
     def _jvp(self) -> Computation:
         return self._derivative("jvp", jvp_jaxpr, reverse=False)
 
-    def _derivative(self, kind: str, derive: Callable[[Any], Any], reverse: bool) -> Computation:
+    def _derivative(self, kind: str, derive: Callable[..., Any], reverse: bool) -> Computation:
         shardings = self._shardings
         if shardings is not None:
-            given = tuple(shardings.arguments[index] for index in self._varied_args)
+            given = tuple(shardings.arguments[index] for index in self.varied_args)
             found = tuple(shardings.results[index] for index in self._varied_results)
             if reverse:
                 given, found = found, given
             shardings = Shardings((*shardings.arguments, *given), found)
         with self._as_traced():
             return Computation(
-                derive(self.jaxpr),
+                derive(self.jaxpr, self.varied_args),
                 self._options,
                 name=f"{self._name}_{kind}",
                 shardings=shardings,
                 order=self._order + 1,
+                fixed=self._fixed,
             )
+
+
+def _with_gradient(results: Tensors, args: Tensors, backward: Callable[..., Any]) -> Tensors:
+    """Unlike PreventGradient, this leaves no op that ONNX's and TF.js's converters reject."""
+    # TensorFlow never forgets a custom gradient, so it gets no more than a weak reference.
+    tf_runtime.keep_with_graph(backward)
+    reference = weakref.ref(backward)
+
+    def gradient(*cotangents: Any) -> Any:
+        if (function := reference()) is None:
+            raise TypeError(_LEFT_BEHIND)
+        return function(*cotangents)
+
+    return list(tf.custom_gradient(lambda *_: (results, gradient))(*args))
 
 
 def _prevent_gradient(results: Tensors, message: str) -> Tensors:
@@ -284,8 +351,13 @@ def _placed(values: Tensors, positions: Sequence[int], count: int) -> Gradients:
 
 
 def _failing(args: Tensors, error: Exception) -> Tensors:
-    """Gradients that raise `error` when they are run. XLA drops assertions, and gets NaN."""
-    reason = str(error).strip().partition("\n")[0]
-    message = f"this converted JAX function has no gradient: {reason}"
+    """Gradients that raise `error` when they are run."""
+    message = f"this converted JAX function has no gradient: {first_line(error)}"
     with tf.control_dependencies([assertion(False, message)]):
-        return [tf.fill(tf.shape(arg), tf.cast(np.nan, arg.dtype)) for arg in args]
+        # XLA drops assertions, but it cannot make a number of this either.
+        value = tf.strings.to_number(message, name="the_JAX_function_has_no_gradient")
+        return [tf.fill(tf.shape(arg), tf.cast(value, arg.dtype)) for arg in args]
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]

@@ -1,6 +1,7 @@
 """The derivatives of a jaxpr, as jaxprs that follow TensorFlow's conventions.
 
-Each takes the original arguments, then one (co)tangent for each floating-point value on its side.
+Each takes the original arguments, then a cotangent for each floating-point result, or a tangent for
+each argument whose position is in `varied`.
 """
 
 import functools
@@ -11,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
+from jax2tf._convert._open_convolutions import with_separate_padding
 from jax2tf._dtypes import is_differentiable
 from jax2tf._embedded import SILENCED, embedded_functions
 from jax2tf._jaxprs import argument_specs, equations, first_callback
@@ -22,22 +24,24 @@ def differentiable(avals: Sequence[Any]) -> list[int]:
     return [index for index, aval in enumerate(avals) if is_differentiable(aval.dtype)]
 
 
-def vjp_jaxpr(jaxpr: core.Jaxpr) -> core.Jaxpr:
+def vjp_jaxpr(jaxpr: core.Jaxpr, varied: Sequence[int]) -> core.Jaxpr:
+    restricted = functools.partial(_restricted, with_separate_padding(jaxpr), varied)
+
     def vjp(args: list[Any], cotangents: list[Any]) -> list[Any]:
-        pullback = _quietly(jaxpr, lambda args: jax.vjp(*_restricted(jaxpr, args))[1], args)
+        pullback = _quietly(jaxpr, lambda args: jax.vjp(*restricted(args))[1], args)
         # TensorFlow's complex gradients are the conjugates of JAX's.
         return _conjugated(pullback(_conjugated(cotangents))[0])
 
     return jax.make_jaxpr(vjp)(argument_specs(jaxpr.in_avals), _tangent_specs(jaxpr.out_avals))
 
 
-def jvp_jaxpr(jaxpr: core.Jaxpr) -> core.Jaxpr:
+def jvp_jaxpr(jaxpr: core.Jaxpr, varied: Sequence[int]) -> core.Jaxpr:
     def jvp(args: list[Any], tangents: list[Any]) -> list[Any]:
-        fn, primals = _restricted(jaxpr, args)
+        fn, primals = _restricted(jaxpr, varied, args)
         return jax.jvp(fn, [primals], [tangents])[1]
 
     def transposed_vjp(args: list[Any], tangents: list[Any]) -> list[Any]:
-        results, pullback = jax.vjp(*_restricted(jaxpr, args))
+        results, pullback = jax.vjp(*_restricted(jaxpr, varied, args))
         try:
             return jax.linear_transpose(pullback, results)((tangents,))[0]
         except (NotImplementedError, AssertionError) as error:
@@ -50,7 +54,7 @@ def jvp_jaxpr(jaxpr: core.Jaxpr) -> core.Jaxpr:
     reverse_only = any(eqn.primitive.name == "custom_vjp_call" for eqn in equations(jaxpr))
     derivative = transposed_vjp if reverse_only else jvp
     return jax.make_jaxpr(functools.partial(_quietly, jaxpr, derivative))(
-        argument_specs(jaxpr.in_avals), _tangent_specs(jaxpr.in_avals)
+        argument_specs(jaxpr.in_avals), argument_specs([jaxpr.in_avals[i] for i in varied])
     )
 
 
@@ -67,9 +71,10 @@ def _quietly(jaxpr: core.Jaxpr, fn: Callable[..., Any], *args: Any) -> Any:
     )
 
 
-def _restricted(jaxpr: core.Jaxpr, args: list[Any]) -> tuple[Callable[..., Any], list[Any]]:
-    """The function from differentiable arguments to differentiable results, and the former."""
-    positions = differentiable(jaxpr.in_avals)
+def _restricted(
+    jaxpr: core.Jaxpr, positions: Sequence[int], args: list[Any]
+) -> tuple[Callable[..., Any], list[Any]]:
+    """The function from those arguments to the differentiable results, and the former."""
 
     def fn(values: list[Any]) -> list[Any]:
         varied = dict(zip(positions, values))

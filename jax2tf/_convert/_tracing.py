@@ -5,6 +5,7 @@ types, and JAX's configuration, and `jax.clear_caches()` empties them.
 """
 
 import functools
+import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -26,6 +27,9 @@ from jax2tf._shapes import check_shapes, specs_per_leaf, symbolic_shapes
 CACHE_SIZE = 256
 # TensorFlow never frees what XLA compiled, so it gets only this many eager shapes of a function.
 MAX_EAGER_COMPILATIONS = 32
+# Once this many functions have died and left their compilations behind, it gets no new ones.
+MAX_DEAD_FUNCTIONS = 16
+_given_to_tensorflow: list[weakref.ref[set[Hashable]]] = []
 
 
 class Settings(NamedTuple):
@@ -198,6 +202,10 @@ def _has_compiled_enough(fn: Callable[..., Any], options: Options, call: Hashabl
     if options.backend != "xla" or here not in (options.target.platforms or platforms or [here]):
         return False
     compiled = _compiled_by_tensorflow(fn)
+    if not compiled:
+        if sum(calls() is None for calls in _given_to_tensorflow) >= MAX_DEAD_FUNCTIONS:
+            return True
+        _given_to_tensorflow.append(weakref.ref(compiled))
     if len(compiled) < MAX_EAGER_COMPILATIONS:
         compiled.add(hash(call))
     return hash(call) not in compiled

@@ -2,6 +2,7 @@ import importlib
 
 import pytest
 
+from jax2tf._convert import _tracing
 from tests.jax2tf.helpers import MODES
 
 
@@ -9,6 +10,12 @@ from tests.jax2tf.helpers import MODES
 def bridge(request):
     """A test that takes this states a behaviour that both bridges have."""
     return importlib.import_module(request.param)
+
+
+@pytest.fixture(autouse=True)
+def _eager_calls_run_in_tensorflow(monkeypatch):
+    """The dead functions of earlier tests would hand this one's to JAX."""
+    monkeypatch.setattr(_tracing, "_given_to_tensorflow", [])
 
 
 @pytest.fixture(params=["xla", "tf"])

@@ -77,6 +77,34 @@ def test_a_dropped_function_frees_what_it_closed_over():
     assert alive() is None
 
 
+def test_a_dropped_graph_frees_what_its_function_closed_over(backend):
+    weights = jnp.arange(1000.0)
+    converted = jax2tf.convert(lambda x, weights=weights: x * weights, backend=backend)
+    staged(converted)(tf.ones(1000))
+    alive = weakref.ref(weights)
+    del converted, weights
+    for _ in range(3):  # TensorFlow's functions go in steps
+        gc.collect()
+    assert alive() is None
+
+
+def test_a_gradient_outlives_the_converted_function():
+    looped = lambda x: tf.while_loop(
+        lambda x: x < 10, lambda x: [jax2tf.convert(lambda x: x * x)(x)], [x]
+    )[0]
+    function = tf.function(looped, autograph=False).get_concrete_function(tf.constant(2.0))
+    gc.collect()
+    assert gradient(function)(tf.constant(2.0)) == 4 * 2**3
+
+
+def test_tensorflow_compiles_for_few_dead_functions(monkeypatch):
+    monkeypatch.setattr(_tracing, "MAX_DEAD_FUNCTIONS", 2)
+    for factor in range(4):
+        assert jax2tf.convert(lambda x, factor=factor: x * factor)(2.0) == 2 * factor
+        gc.collect()
+    assert len(_tracing._given_to_tensorflow) == 2
+
+
 def test_sixteen_threads(backend):
     fn = jax2tf.convert(lambda x: jnp.sin(x) * x.shape[0], backend=backend)
     in_graph, start = staged(fn, tf.TensorSpec([None])), threading.Barrier(16)
