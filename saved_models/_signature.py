@@ -95,9 +95,10 @@ def input_names(arguments: Sequence[str], specs: tuple[Any, ...]) -> list[str]:
     seen: dict[str, str] = {}
     for name in names:
         check_name("an input", name)
-        if keyword.iskeyword(name):
+        if keyword.iskeyword(name) or name == "self":
             raise ModelError(
-                f"TensorFlow cannot name an input '{name}', which is a Python keyword."
+                f"TensorFlow cannot name an input '{name}', which is a Python keyword or `self`. "
+                "Give its tf.TensorSpec another name."
             )
         if (simplified := re.sub(r"\W", "_", name.lower())) in seen:
             raise ModelError(

@@ -33,6 +33,16 @@ class Variables:
                 value = np.stack(arrays) if len(group) > 1 else arrays[0]
                 self.by_keys[group] = tf.Variable(value, group[0] in trainable, name=name)
 
+    def add(self, weight: Weight) -> None:
+        """Stores one more frozen weight, unless it is there already."""
+        if weight.key in self._groups:
+            return
+        taken = [variable.name.removesuffix(":0") for variable in self.by_keys.values()]
+        name = unique_names([*taken, weight.name])[-1]
+        self._groups[weight.key] = group = (weight.key,)
+        with tf.init_scope(), tf.device("CPU"):
+            self.by_keys[group] = tf.Variable(weight.value, trainable=False, name=name)
+
     def read(self, keys: Sequence[Hashable]) -> list[tf.Tensor]:
         tensors: dict[Hashable, tf.Tensor] = {}
         for group in dict.fromkeys(self._groups[key] for key in keys):

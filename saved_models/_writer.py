@@ -1,7 +1,6 @@
 """Traced signatures as one TensorFlow object with shared variables, written as a SavedModel."""
 
 import collections
-import contextlib
 import dataclasses
 import functools
 import hashlib
@@ -16,7 +15,8 @@ import tensorflow as tf
 
 from jax2tf._call_tf._graphs import STATE_MUTEX_PREFIX, walk
 from jax2tf._compat.saving import AutoTrackable, as_if_saving, captured_resources
-from jax2tf._convert import Computation, Options
+from jax2tf._convert import Computation, Options, first_line
+from jax2tf._errors import ConversionError
 from jax2tf._interpreter import Halving, Program, Weight
 from jax2tf._sizes import Sizes
 from jax2tf._xla import Target, call_region
@@ -28,8 +28,10 @@ from jax2tf.saved_models._folder import (
     check_folder,
 )
 from jax2tf.saved_models._function import Function
+from jax2tf.saved_models._gradients import InputGradient
 from jax2tf.saved_models._rows import padded
 from jax2tf.saved_models._signature import layout
+from jax2tf.saved_models._state import exclusive, transaction
 from jax2tf.saved_models._variables import Variables
 
 type Tensors = list[tf.Tensor]
@@ -52,20 +54,21 @@ def write(path: Path, functions: Sequence[Function], settings: Settings) -> list
     written = {p.key for function in functions for p in function.traced.written}
     bodies = _bodies(functions, settings, written)
     variables = _variables(bodies, settings, written)
-    stored = variables.by_keys.values()
     root, functions_by_name, signatures = AutoTrackable(), {}, {}
-    root.weights = {variable.name.removesuffix(":0"): variable for variable in stored}
-    options = tf.saved_model.SaveOptions(experimental_custom_gradients=settings.trainable)
+    options = tf.saved_model.SaveOptions(experimental_custom_gradients=True)
     mutex = STATE_MUTEX_PREFIX + uuid.uuid4().hex
     with as_if_saving(options):
         for body in bodies:
             function, name = body.function, body.function.name
-            signatures[name] = functions_by_name[name] = body.trace(variables)
+            specs = list(function.inputs.values())
+            concrete, dry_run = body.trace(variables)
+            signatures[name] = functions_by_name[name] = concrete
             if function.is_stateful or not written.isdisjoint(body.keys):
-                signatures[name] = _exclusive(function, signatures[name], mutex)
-            if function.is_stateful:
-                dry_run = body.trace(variables, keep_state=True)
-                signatures[DRY_RUN_PREFIX + name] = _exclusive(function, dry_run, mutex)
+                signatures[name] = exclusive(concrete, specs, mutex)
+            if dry_run is not None:
+                signatures[DRY_RUN_PREFIX + name] = exclusive(dry_run, specs, mutex)
+    stored = variables.by_keys.values()
+    root.weights = {variable.name.removesuffix(":0"): variable for variable in stored}
     resources = [
         item for signature in signatures.values() for item in captured_resources(signature)
     ]
@@ -109,6 +112,7 @@ class _Body:
         traced = function.traced
         weights = [Weight(p.name, p.value, p.key) for p in traced.parameters]
         self._program: Program | None = None
+        folded_keys = {}
         if settings.trainable or settings.backend == "xla":
             options = Options(settings.backend, settings.target)
             with function.dtypes():
@@ -125,60 +129,83 @@ class _Body:
                 )
             folded, self._program.weights = self._program.weights, []
             self._folded = len(folded)
+            folded_keys = {v: weight.key for v, weight in zip(self._program.graph.inputs, folded)}
             weights = [*folded, *(weight for weight in weights if weight.key in unfrozen)]
         self.weights = weights
         self.keys = [weight.key for weight in weights]
+        self._gradient = InputGradient(function, settings.backend, settings.target, folded_keys)
 
     @property
     def regions(self) -> list[str]:
         return self._program.regions if self._program else []
 
-    def trace(self, variables: Variables, *, keep_state: bool = False) -> Any:
-        """The signature's concrete function, from named inputs to named outputs."""
+    def trace(self, variables: Variables) -> tuple[Any, Any]:
+        """The concrete function from named inputs to named outputs, and its dry run, if any."""
         function, buckets = self.function, self._settings.batch_buckets
-        run: Callable[[Tensors], Tensors] = functools.partial(self._run, variables, keep_state)
+        specs = list(function.inputs.values())
 
-        def traced(run: Callable[[Tensors], Tensors]) -> Any:
-            def serve(*inputs: tf.Tensor) -> dict[str, tf.Tensor]:
-                with function.restoring_variables() if keep_state else contextlib.nullcontext():
-                    return function.answer(run(function.operands(inputs)))
+        def traced(pad: bool) -> Any:
+            def serve(*inputs: tf.Tensor) -> Any:
+                changes: list[Tensors] = []
+                run: Callable[[Tensors], Tensors] = functools.partial(self._run, variables, changes)
+                if pad:
+                    run = padded(run, function, buckets)
+                answer = function.answer(run(function.operands(inputs)))
+                return (answer, changes) if function.is_stateful else answer
 
             with function.dtypes():
-                concrete = tf.function(serve, autograph=False).get_concrete_function
-                return concrete(*function.inputs.values())
+                return tf.function(serve, autograph=False).get_concrete_function(*specs)
 
-        concrete = traced(run)
+        concrete = traced(pad=False)
         # Plain ops compile nothing, so padding would only slow them.
         if buckets and any(op.type == XLA_OP for op in walk(concrete.graph)):
-            return traced(padded(run, function, buckets))
-        return concrete
+            concrete = traced(pad=True)
+        if not function.is_stateful:
+            return concrete, None
+        with function.dtypes():
+            commit = functools.partial(self._commit, variables)
+            return transaction(concrete, specs, commit), transaction(concrete, specs, None)
 
-    def _run(self, variables: Variables, keep_state: bool, operands: Tensors) -> Tensors:
-        traced = self.function.traced
-        args = [
-            *variables.read(self.keys),
-            *operands,
-            *(traced.tf_state.read() if traced.tf_state else ()),
-        ]
+    def _run(self, variables: Variables, changes: list[Tensors], operands: Tensors) -> Tensors:
+        """The JAX function's outputs. `changes` gets what `_commit` needs."""
+        traced, postprocess = self.function.traced, self.function.postprocess
+        weights = variables.read(self.keys)
+        args = [*operands, *(traced.tf_state.read() if traced.tf_state else ())]
+        results = self._emit(weights, args)
+        if not self._settings.trainable:
+            results = self._gradient.attach(results, args, dict(zip(self.keys, weights)), variables)
+        outputs, state, tf_values = traced.split(results)
+        if traced.tf_state and postprocess and postprocess.summary.variables:
+            traced.tf_state.write(tf_values)  # `postprocess` sees the new values
+            tf_values = []
+        changes += [state, tf_values]
+        return outputs
+
+    def _emit(self, weights: Tensors, args: Tensors) -> Tensors:
         if self._program:
             fallback = functools.partial(call_region, target=self._settings.target)
-            results = self._program.emit(
-                args[self._folded :],
-                Sizes.solve(self.function.avals, operands),
-                args[: self._folded],
+            return self._program.emit(
+                [*weights[self._folded :], *args],
+                Sizes.solve(self.function.avals, args[: len(self.function.avals)]),
+                weights[: self._folded],
                 None if self._settings.backend == "tf" else fallback,
             )
-        elif self._settings.trainable:
-            results = self._computation(args)
-        else:
-            results = self._computation.emit(args)
-        outputs, state, tf_values = traced.split(results)
-        if not keep_state:
-            for parameter, value in zip(traced.written, state):
-                variables.write(parameter.key, value)
-        if traced.tf_state:
+        if not self._settings.trainable:
+            return self._computation.emit([*weights, *args])
+        results = self._computation([*weights, *args])
+        if error := self._computation.gradient_error():
+            raise ConversionError(
+                f"trainable=True needs a gradient, but signature '{self.function.name}' has none: "
+                f"{first_line(error)}\nChange that operation, or leave trainable out."
+            ) from error
+        return results
+
+    def _commit(self, variables: Variables, changes: list[Tensors]) -> None:
+        traced, (state, tf_values) = self.function.traced, changes
+        for parameter, value in zip(traced.written, state, strict=True):
+            variables.write(parameter.key, value)
+        if traced.tf_state and tf_values:
             traced.tf_state.write(tf_values)
-        return outputs
 
 
 def _bodies(
@@ -212,21 +239,6 @@ def _variables(bodies: Sequence[_Body], settings: Settings, written: set[Hashabl
     return Variables(weights, trainable, stack=settings.backend == "auto")
 
 
-def _exclusive(function: Function, concrete: Any, mutex: str) -> Any:
-    """A server runs requests side by side, so those that touch the state wait for their turn."""
-
-    def serve(*inputs: tf.Tensor) -> dict[str, tf.Tensor]:
-        lock = tf.raw_ops.MutexLock(mutex=tf.raw_ops.MutexV2(shared_name=mutex))
-        with tf.control_dependencies([lock]):
-            outputs = concrete(*inputs)
-        with tf.control_dependencies(list(outputs.values())):
-            released = tf.raw_ops.ConsumeMutexLock(mutex_lock=lock)
-        with tf.control_dependencies([released]):
-            return {name: tf.identity(output) for name, output in outputs.items()}
-
-    return tf.function(serve, autograph=False).get_concrete_function(*function.inputs.values())
-
-
 def _structured(function: Function, signature: Any) -> Any:
     """The signature as Python callers know the function: by its own arguments and results."""
     arguments, results = layout(function.arguments), layout(function.results)
@@ -238,10 +250,14 @@ def _structured(function: Function, signature: Any) -> Any:
         return jax.tree.map(lambda position: outputs[function.outputs[position]], results)
 
     names = function.argument_names[: len(arguments)]
-    if len(names) == len(arguments) and all(map(str.isidentifier, names)):
-        kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
-        vars(call)["__signature__"] = inspect.Signature([inspect.Parameter(n, kind) for n in names])
-    structure = jax.tree.map(specs.__getitem__, arguments)
-    function_of_specs = tf.function(call, autograph=False)
-    function_of_specs.get_concrete_function(*structure)
+    # TensorFlow's loader takes a function that starts with `self` for a method.
+    if len(names) != len(arguments) or "self" in names or not all(map(str.isidentifier, names)):
+        names = [f"input_{index}" for index in range(len(arguments))]
+    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    vars(call)["__signature__"] = inspect.Signature([inspect.Parameter(n, kind) for n in names])
+    spec = lambda position: tf.type_spec_from_value(None) if position is None else specs[position]
+    structure = tf.nest.map_structure(spec, arguments)
+    # Without an input signature, the loaded function would be traced for each new shape.
+    function_of_specs = tf.function(call, input_signature=structure, autograph=False)
+    function_of_specs.get_concrete_function()
     return function_of_specs

@@ -1,5 +1,6 @@
 """The ways in which people write a call of `save`."""
 
+import collections
 import gc
 
 import jax
@@ -71,3 +72,57 @@ def test_numpy_numbers_digits_lists_and_generators(tmp_path):
     assert report.path == tmp_path / "3"
     assert jax2tf.save(tmp_path, jnp.sin, [X], version="7").path == tmp_path / "7"
     assert gc.get_threshold() == thresholds
+
+
+def test_a_loaded_model_is_not_traced_for_each_shape(tmp_path):
+    fn = lambda x, more: x + more["a"][0] * more["b"]
+    vector = tf.TensorSpec([None])
+    model = reloaded(tmp_path, fn, [vector, {"a": (vector,), "b": tf.TensorSpec([])}])
+    for size in range(1, 6):
+        x, more = floats(size), {"a": (floats(size, seed=1),), "b": 2}
+        assert_same(model(x, more), fn(x, more))
+        assert_same(model(more=more, x=tf.constant(x)), fn(x, more))
+        assert_same(model(x.tolist(), more=more), fn(x, more))
+        assert_same(model(tf.Variable(x), more), fn(x, more))
+    assert model.__call__.experimental_get_tracing_count() == 1
+
+
+def test_an_argument_that_is_none_or_a_named_tuple(tmp_path):
+    Pair = collections.namedtuple("Pair", "left right")
+    fn = lambda pair, mask, more: pair.left - pair.right + more["x"]
+    model = reloaded(tmp_path, fn, [Pair(ROWS, ROWS), None, {"x": ROWS, "y": None}])
+    for x in X, X[:2], X[:1]:
+        assert_same(model(Pair(x, -x), None, {"x": x, "y": None}), 3 * x)
+    assert model.__call__.experimental_get_tracing_count() == 1
+    assert_same(jax2tf.load(tmp_path)(Pair(X, -X), None, {"x": X, "y": None}), 3 * X)
+
+
+def test_awkward_names_of_inputs(tmp_path):
+    names = ["name", "args", "kwargs", "Self", "unknown", "a.b", "c/d", "1st", "e-f", "Identity"]
+    fn = lambda *args: jnp.stack(args)
+    model = reloaded(tmp_path, fn, [tf.TensorSpec([], name=name) for name in names])
+    values = floats(len(names))
+    assert_same(model(*values), values)
+    named = dict(zip(names, map(tf.constant, values)))
+    assert_same(model.signatures["serving_default"](**named), values)
+
+
+def test_awkward_names_of_arguments(tmp_path):
+    fn = lambda cls, _x, größe, name, args: jnp.stack([cls, _x, größe, name, args])
+    model, values = reloaded(tmp_path, fn, [tf.TensorSpec([])] * 5), floats(5)
+    assert_same(model(**dict(zip(["cls", "_x", "größe", "name", "args"], values))), values)
+
+
+def test_an_argument_named_self(tmp_path):
+    fn = lambda self: -self
+    with pytest.raises(jax2tf.ModelError, match=r"input 'self'.*another name"):
+        jax2tf.save(tmp_path, fn, [ROWS])
+    assert_same(reloaded(tmp_path, fn, [tf.TensorSpec([None, 4], name="x")])(X), -X)
+
+
+def test_sizes_are_checked_under_jit_compile(tmp_path):
+    model = reloaded(tmp_path, jnp.add, [ROWS, ROWS])
+    compiled = tf.function(lambda x, y: model(x, y), jit_compile=True, autograph=False)
+    assert_same(compiled(X, X), 2 * X)
+    with pytest.raises(ValueError, match="input_shapes_do_not_fit"):
+        compiled(X, X[:1])

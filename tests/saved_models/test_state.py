@@ -1,0 +1,91 @@
+"""A request that is refused changes no state, and holds up no other request."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import jax2tf
+from jax2tf.saved_models._verify import loaded
+from tests.support.saving import assert_same, reloaded
+
+SPECS = [tf.TensorSpec([None], tf.int64), tf.TensorSpec([None])]
+GOOD = {"n": np.int64([1]), "x": np.float32([0])}
+REFUSED = [
+    GOOD | {"n": np.int64([1, 1])},  # by the check of shapes
+    GOOD | {"n": np.int64([2**40])},  # by narrowing
+    GOOD | {"n": np.int64([-101])},  # by preprocess
+    GOOD | {"n": np.int64([-102])},  # by the program
+    GOOD | {"n": np.int64([-103])},  # by an assertion in postprocess
+    GOOD | {"x": np.float32([np.nan])},  # by an op of postprocess
+]
+
+
+def refuse(n, value):
+    tf.debugging.assert_none_equal(n, tf.cast(value, n.dtype))
+
+
+@pytest.mark.parametrize("in_stages", [False, True])
+def test_a_refused_request_leaves_the_state_alone(tmp_path, in_stages):
+    calls = jax.new_ref(jnp.zeros(()))
+    before, within, after = (tf.Variable(0.0) for _ in range(3))
+
+    def preprocess(n, x):
+        if in_stages:
+            x += 10 * before.assign_add(1)
+        refuse(n, -101)
+        return n, x
+
+    def count(n):
+        refuse(n, -102)
+        return within.assign_add(1) + 0
+
+    def fn(n, x):
+        calls[...] += 1
+        return n, x + calls[...] + 100 * jax2tf.call_tf(count)(n)
+
+    def postprocess(result):
+        n, y = result
+        if in_stages:
+            y += 1000 * after.assign_add(1) + 10000 * within
+        refuse(n, -103)
+        return {"y": tf.debugging.check_numerics(y, "no NaN")}
+
+    model = reloaded(tmp_path, fn, SPECS, preprocess=preprocess, postprocess=postprocess)
+    step = 11111 if in_stages else 101
+    signature, count_so_far = model.signatures["serving_default"], 0
+    for call in model, signature:
+        for request in REFUSED:
+            with pytest.raises(tf.errors.InvalidArgumentError):
+                call(**jax.tree.map(tf.constant, request))
+            count_so_far += 1
+            assert call(**jax.tree.map(tf.constant, GOOD))["y"] == step * count_so_far
+    with loaded(tmp_path) as predict:
+        for number, request in enumerate(REFUSED, 1):
+            with pytest.raises(jax2tf.VerificationError):
+                predict("serving_default", request)
+            assert predict("serving_default", GOOD)["y"] == step * number
+
+
+def test_a_model_whose_preprocess_counts_loads_into_jax(tmp_path):
+    calls = tf.Variable(0.0)
+    jax2tf.save(tmp_path, jnp.sin, SPECS[1:], preprocess=lambda x: x + calls.assign_add(1))
+    model, x = jax2tf.load(tmp_path), np.float32([1, 2])
+    y, state = jax.jit(model.apply)(model.params, model.state, x)
+    assert_same([y, state], [np.sin(x + 1), np.float32(1)])
+
+
+def test_a_gradient_sees_the_state_of_its_own_call(tmp_path):
+    calls = jax.new_ref(jnp.zeros(()))
+
+    def fn(x):
+        calls[...] += 1
+        return jnp.abs(x) * calls[...]
+
+    model, x = reloaded(tmp_path, fn, SPECS[1:]), tf.constant([0.0, -2.0])
+    with tf.GradientTape() as tape:
+        tape.watch(x)
+        y = model(x)
+    model(x)
+    assert_same(tape.gradient(y, x), jax.grad(lambda x: jnp.abs(x).sum())(x.numpy()))
