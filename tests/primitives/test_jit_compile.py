@@ -71,3 +71,16 @@ def test_running_totals_of_integers(dtype):
 def test_integers_that_xla_would_garble_are_refused(given, returned):
     with pytest.raises(tf.errors.InvalidArgumentError, match="needs_8_bits"):
         run_compiled(lambda x: x.astype(returned), whole(6).astype(given))
+
+
+def test_symbolic_sizes_reach_into_branches_and_loops():
+    def fn(x):
+        spread = lambda y: jnp.broadcast_to(y.sum(0), x.shape) + jnp.arange(x.shape[1])
+        branch = lambda y: lax.cond(y.sum() > 0, spread, lambda y: y.T.reshape(x.shape), y)
+        looped = lax.while_loop(lambda y: abs(y).sum() < 99, lambda y: branch(y) + 1, x)
+        stacked = lax.scan(lambda y, row: (branch(y), y.sum(0) + row), x, x)
+        pooled = lax.reduce_window(x, -np.inf, lax.max, (3, 1), (2, 1), "SAME")
+        dropped = x.at[x[:, 0].astype(int).argsort() + 1].set(1, unique_indices=True)
+        return branch(x), looped, stacked, pooled, dropped, lax.cummax(x), x.sort(0)
+
+    assert_like_jax(fn, whole(5, 3), shapes=["b, n"], run=run_compiled, signed_zeros=False)

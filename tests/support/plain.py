@@ -18,11 +18,17 @@ def plain_function(fn, *args, shapes=None, lite=False, portable=True, jit_compil
     jaxpr = jax.make_jaxpr(fn)(*specs)
     program = Program(jaxpr, lite=lite, portable=portable)
 
-    @tf.function(autograph=False, jit_compile=jit_compile)
+    @tf.function(autograph=False)
     def run(*tensors):
         return program.emit(tensors, Sizes.solve(jaxpr.in_avals, tensors))
 
-    return run.get_concrete_function(*map(tensor_spec, jaxpr.in_avals))
+    specs = list(map(tensor_spec, jaxpr.in_avals))
+    graph = run.get_concrete_function(*specs)
+    if not jit_compile:
+        return graph
+    # As with a loaded model, the graph was built without knowing that XLA would compile it.
+    compiled = tf.function(lambda *tensors: graph(*tensors), autograph=False, jit_compile=True)
+    return compiled.get_concrete_function(*specs)
 
 
 def run_plain(fn, *args, **options):
