@@ -215,12 +215,18 @@ def test_the_hessian_of_a_loaded_model(backend, tmp_path):
     assert_close(hessian(jax2tf.load(tmp_path)), hessian(lambda x: fn(w, x)))
 
 
-def test_a_frozen_xla_model_runs_but_has_no_gradient(tmp_path):
-    jax2tf.save(tmp_path / "model", lambda w, x: jnp.tanh(x @ w), [SPEC], X.T, backend="xla")
-    model = jax2tf.load(tmp_path / "model")
-    assert_close(jax.jit(model)(X), np.tanh(X @ X.T))
-    with pytest.raises(LookupError, match="trainable=True"):
-        jax.grad(lambda x: model(x).sum())(X)
+@pytest.mark.parametrize("backend", ["xla", "tf"])
+def test_a_default_save_has_jaxs_input_derivatives(backend, tmp_path):
+    fn = lambda w, x: jnp.tanh(x @ w) * jax.lax.stop_gradient(x[:, :1])
+    jax2tf.save(tmp_path, fn, [SPEC], X.T, backend=backend)
+    model, reference = jax2tf.load(tmp_path), lambda x: fn(X.T, x)
+    assert_close(jax.jvp(model, [X], [X]), jax.jvp(reference, [X], [X]))
+    hessian = lambda f: jax.hessian(lambda x: f(x).sum())(X)
+    if backend == "tf":
+        assert_close(hessian(model), hessian(reference))
+    else:
+        with pytest.raises(LookupError, match="does not hold a derivative of this order"):
+            hessian(model)
 
 
 def truncate(file):
