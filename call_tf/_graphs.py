@@ -23,6 +23,7 @@ _TABLE_READS = ("LookupTableFind", "LookupTableSize", "LookupTableExport")
 # TensorFlow calls these stateful, but any state of theirs ends with the call.
 _SELF_CONTAINED = (
     "XlaCallModule", "TensorArray", "Stack", "VarHandleOp", "HashTable", "Const", "Empty",
+    "DeviceIndex",
 )  # fmt: skip
 PYTHON_CALLS = ("PyFunc", "EagerPyFunc")
 CHECKS = ("Assert", "CheckNumerics", "CheckNumericsV2")
