@@ -12,6 +12,7 @@ from jax2tf._portable import LINALG, householder, solvers
 from jax2tf._portable.matrices import adjoint, finite_or_zero, nan_unless
 from jax2tf.primitives._context import Context, Declined
 from jax2tf.primitives._emulation import HALF
+from jax2tf.primitives._executor import unless_compiled
 from jax2tf.primitives._kernel import jax_rule, register_forms, tf_kernel, tf_kernels
 from jax2tf.primitives._registry import rule
 
@@ -120,16 +121,20 @@ def _triangular_solve(
 
 @linalg_rule("tridiagonal_solve")
 def _tridiagonal_solve(ctx: Context, *operands: jax.Array, perturb_singular: bool) -> jax.Array:
-    if ctx.lite:
-        return solvers.tridiagonal_solve(*operands, perturb_singular=perturb_singular)
-    *diagonals, b = operands
+    stepwise = functools.partial(solvers.tridiagonal_solve, perturb_singular=perturb_singular)
+    if ctx.lite or jnp.iscomplexobj(operands[0]):  # XLA would refuse even an unused complex op
+        return stepwise(*operands)
 
-    def solve(diagonals: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
-        return tf.raw_ops.TridiagonalSolve(
-            diagonals=diagonals, rhs=b, perturb_singular=perturb_singular
+    def solve(*tensors: tf.Tensor) -> tf.Tensor:
+        *diagonals, b = tensors
+        return unless_compiled(
+            lambda: tf.raw_ops.TridiagonalSolve(
+                diagonals=tf.stack(diagonals[::-1], -2), rhs=b, perturb_singular=perturb_singular
+            ),
+            lambda: ctx.lower(stepwise, *tensors),  # XLA's form of the op cannot pivot
         )
 
-    return tf_kernel(solve, jnp.stack(diagonals[::-1], axis=-2), b, shape=b.shape)
+    return tf_kernel(solve, *operands, shape=ctx.out_aval.shape)
 
 
 @rule("custom_linear_solve")

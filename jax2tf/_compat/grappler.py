@@ -1,4 +1,4 @@
-"""Keeping Grappler, TensorFlow's graph optimizer, away from chosen ops."""
+"""Marks on ops that steer Grappler, TensorFlow's graph optimizer, and its XLA bridge."""
 
 import tensorflow as tf
 
@@ -10,3 +10,8 @@ def pin(tensor: tf.Tensor) -> tf.Tensor:
     if tf.is_symbolic_tensor(tensor):
         tensor.op._set_attr(PINNED, tf.compat.v1.AttrValue(b=True))
     return tensor
+
+
+def pass_constants_into_branches(case: tf.Operation) -> None:
+    """Without this, XLA cannot use a size from outside a Case as a shape within it."""
+    case._set_attr("_xla_propagate_compile_time_consts", tf.compat.v1.AttrValue(b=True))

@@ -38,6 +38,7 @@ from jax2tf.primitives.rewrites.hoist import hoist_invariants
 from jax2tf.primitives.rewrites.leaky_relu import leaky_relu
 from jax2tf.primitives.rewrites.lite_division import divide_by_shifting
 from jax2tf.primitives.rewrites.summed_operands import mark_summed_operands
+from jax2tf.primitives.rewrites.update_in_place import update_in_place
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,4 +97,6 @@ def optimize(graph: Graph, options: Options) -> None:
     if not options.lite:
         moves = matmul.batch_axes_first, simplify.transpose_of_unit_axes, gather_rows.transpose
         sweep(graph, [*simplify.PATTERNS, *moves], options.frozen)
+    if not options.portable:
+        update_in_place(graph)
     hoist_invariants(graph)

@@ -13,6 +13,7 @@ import tensorflow as tf
 from jax2tf._compat.grappler import pin
 from jax2tf.primitives._context import Context
 from jax2tf.primitives._cost import is_small
+from jax2tf.primitives._executor import compiled_flag
 from jax2tf.primitives._graph import Node, Value, constant
 from jax2tf.primitives._registry import rule
 from jax2tf.primitives._sums import MAX_IN_LANES
@@ -131,13 +132,14 @@ def _build(
 def _layer_norm(
     ctx: Context, x: tf.Tensor, scale: tf.Tensor, offset: tf.Tensor, *, epsilon: float
 ) -> tf.Tensor:
-    fused, stepwise = (functools.partial(f, x, scale, offset, epsilon) for f in (_fused, _stepwise))
+    # XLA's batch norm takes mean(x^2) - mean(x)^2, which cancels unless the mean is small.
     if ctx.portable:
-        return fused()
+        return _fused(x - tf.reduce_mean(x, -1, keepdims=True), scale, offset, epsilon)
+    fused, stepwise = (functools.partial(f, x, scale, offset, epsilon) for f in (_fused, _stepwise))
     pays = ctx.size(math.prod(ctx.out_aval.shape[:-1])) > _WORTH_A_KERNEL // ctx.out_aval.shape[-1]
-    if tf.is_tensor(pays):
-        return tf.cond(pays, fused, stepwise)
-    return fused() if pays else stepwise()
+    if not tf.is_tensor(pays) and not pays:
+        return stepwise()
+    return tf.cond(tf.equal(compiled_flag(), 0) & pays, fused, stepwise)
 
 
 def _stepwise(x: tf.Tensor, scale: tf.Tensor, offset: tf.Tensor, epsilon: float) -> tf.Tensor:
@@ -149,8 +151,6 @@ def _stepwise(x: tf.Tensor, scale: tf.Tensor, offset: tf.Tensor, epsilon: float)
 
 
 def _fused(x: tf.Tensor, scale: tf.Tensor, offset: tf.Tensor, epsilon: float) -> tf.Tensor:
-    # XLA's batch norm takes mean(x^2) - mean(x)^2, which cancels unless the mean is small.
-    x -= tf.reduce_mean(x, -1, keepdims=True)
     # Grappler would fold reshapes, known sizes, ones and zeros away before it seeks the pattern.
     shape = tf.shape(x)
     x, rows, scale, offset = (pin(tf.identity(t)) for t in (x, shape[:1], scale, offset))

@@ -7,6 +7,7 @@ import pytest
 import tensorflow as tf
 from jax import lax
 
+import jax2tf
 from tests.support.arrays import all_pairs, edge_values, normal, special, whole
 from tests.support.plain import assert_like_jax, run_compiled, run_plain
 from tests.support.saving import assert_same, reloaded
@@ -73,6 +74,20 @@ def test_integers_that_xla_would_garble_are_refused(given, returned):
         run_compiled(lambda x: x.astype(returned), whole(6).astype(given))
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.complex64])
+def test_a_tridiagonal_system_that_needs_pivoting(dtype):
+    below, middle, above = np.array([[0, 2, 1], [0, 1, 3], [1, 4, 0]], dtype)
+    arguments = below, middle, above, normal(3, 2, dtype=dtype)
+    assert_like_jax(lax.linalg.tridiagonal_solve, *arguments, run=run_compiled, normwise=True)
+
+
+def test_a_model_with_a_form_for_xla_is_still_pure_in_jax(tmp_path):
+    jax2tf.save(tmp_path, layer_norm, [tf.TensorSpec([None, 32, 256])])
+    model, x = jax2tf.load(tmp_path), normal(2, 17, 32, 256) + 1000
+    assert not jax.make_jaxpr(model)(x[0]).effects
+    assert_same(jax.jit(jax.vmap(model))(x), jax.jit(layer_norm)(x), 1e-3)
+
+
 def test_symbolic_sizes_reach_into_branches_and_loops():
     def fn(x):
         spread = lambda y: jnp.broadcast_to(y.sum(0), x.shape) + jnp.arange(x.shape[1])
@@ -84,3 +99,20 @@ def test_symbolic_sizes_reach_into_branches_and_loops():
         return branch(x), looped, stacked, pooled, dropped, lax.cummax(x), x.sort(0)
 
     assert_like_jax(fn, whole(5, 3), shapes=["b, n"], run=run_compiled, signed_zeros=False)
+
+
+def test_a_gradient_through_every_branch_that_we_add(tmp_path):
+    def fn(x):
+        x = jnp.where(x[..., :1] > 0, jnp.sin(layer_norm(x)), 0)
+        step = lambda t, cache: lax.dynamic_update_slice(cache, jnp.cos(cache[:, :1]), (0, t, 0))
+        x, window = lax.fori_loop(0, 3, step, x), [(1, 2, 1), (1, 2, 1), "VALID"]
+        return lax.reduce_window(x + jnp.arange(32)[:, None], -np.inf, lax.max, *window)
+
+    def gradient(x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            y = model(x)
+        return tape.gradient(y, x)
+
+    model, x = reloaded(tmp_path, fn, [tf.TensorSpec([None, 32, 256])]), normal(17, 32, 256)
+    assert_same(compiled(gradient)(x), jax.jit(jax.grad(lambda x: fn(x).sum()))(x), 1e-4)

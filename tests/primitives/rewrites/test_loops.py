@@ -44,7 +44,7 @@ def test_a_large_buffer_is_written_in_place():
         step = lambda i, b: lax.dynamic_update_slice(b, jnp.sin(b[:, :2]), (0, 3 * i - 4, 0))
         return lax.fori_loop(0, STEPS, step, buffer), buffer
 
-    assert check(fill, (), rand(2, 10, 500))["TensorScatterUpdate"] == STEPS
+    assert check(fill, (), rand(2, 10, 500))["TensorStridedSliceUpdate"] == STEPS
     check(fill, (), rand(0, 10, 500))
 
 

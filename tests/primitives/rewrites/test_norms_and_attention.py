@@ -37,7 +37,7 @@ LAYER_NORMS = {
 @pytest.mark.parametrize("batched", [True, False])
 def test_layer_norm_is_one_kernel(name, batched):
     kernels = check(LAYER_NORMS[name], AFFINE, X, batched=batched)
-    assert (kernels["LayerNorm"], kernels["Mean"]) == (1, 1)
+    assert (kernels["LayerNorm"], kernels["Mean"]) == (1, 0)
 
 
 @pytest.mark.parametrize("batched", [True, False])
