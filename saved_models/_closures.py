@@ -125,7 +125,6 @@ class Substitution:
     """Evaluates jaxprs with `values`, by id, in place of their constants."""
 
     values: Mapping[int, Any]
-    keep_derivatives: bool
 
     def run(self, jaxpr: Any, *args: Any) -> list[Any]:
         eqns = [self._reopened(eqn) if self._holds_any(eqn) else eqn for eqn in jaxpr.eqns]
@@ -135,8 +134,8 @@ class Substitution:
     def _holds_any(self, eqn: core.JaxprEqn) -> bool:
         return any(
             id(constant) in self.values
-            for body in _bodies(eqn, self.keep_derivatives)
-            for constant in constants(body, keep_derivatives=self.keep_derivatives)
+            for body in _bodies(eqn, keep_derivatives=True)
+            for constant in constants(body, keep_derivatives=True)
         )
 
     def _reopened(self, eqn: core.JaxprEqn) -> core.JaxprEqn:
@@ -145,7 +144,7 @@ class Substitution:
     def _retrace(self, eqn: core.JaxprEqn, args: Sequence[Any]) -> Sequence[Any]:
         if retrace := RETRACE.get(eqn.primitive.name):
             return jax.tree.leaves(retrace(self.run, list(args), eqn.params))
-        return self.run(_bodies(eqn, self.keep_derivatives)[0], *args)
+        return self.run(_bodies(eqn, keep_derivatives=True)[0], *args)
 
 
 class _PythonCall(core.Primitive):

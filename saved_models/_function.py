@@ -82,7 +82,7 @@ class Function:
       outputs: the names of what a client gets, in the order of the flattened `results`.
     """
 
-    def __init__(self, name: str, signature: Signature, *, trainable: bool = False) -> None:
+    def __init__(self, name: str, signature: Signature) -> None:
         self.name, self.signature = name, signature
         fn, inputs = signature.fn, signature.inputs
         self.exported: ExportedCall | None = None
@@ -103,7 +103,7 @@ class Function:
             self._as_called, branches = self._trace_either_way(self._describe_inputs())
             search = SizeSearch(self.avals, self._static_shapes)
             BranchCheck(self._as_called, self._trace_on, self.avals, search).run(branches)
-            self.traced = with_all_weights(self._as_called, self.model, trainable)
+            self.traced = with_all_weights(self._as_called, self.model)
         self._describe_outputs()
 
     def dtypes(self) -> contextlib.AbstractContextManager[Any]:

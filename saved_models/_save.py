@@ -125,7 +125,7 @@ def save(
             bar.update()
             bar.set_description_str(text)
 
-        functions = [Function(n, s, trainable=settings.trainable) for n, s in signatures.items()]
+        functions = [Function(name, signature) for name, signature in signatures.items()]
         step("Running the examples in JAX")
         export = _Export(functions, settings, Checks(functions, tolerance, store_examples), step)
         with publishing(path, version) as draft:

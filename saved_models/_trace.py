@@ -11,11 +11,13 @@ from jax2tf._compat.high_level import expanded
 from jax2tf._compat.primitives import discharge_refs
 from jax2tf._embedded import TfState
 from jax2tf._errors import ConversionError
-from jax2tf._jaxprs import argument_specs, refuse_callbacks
+from jax2tf._jaxprs import argument_specs, equations, refuse_callbacks
 from jax2tf.primitives._graph import Graph, Value, from_jaxpr
 from jax2tf.saved_models._closures import Substitution, constants
 from jax2tf.saved_models._model import Model
 from jax2tf.saved_models._stores import Parameter, is_array
+
+_CUSTOM_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,10 +98,10 @@ def _refuse_effects(jaxpr: core.Jaxpr) -> None:
         )
 
 
-def with_all_weights(first: Traced, model: Model, trainable: bool) -> Traced:
+def with_all_weights(first: Traced, model: Model) -> Traced:
     """Adds the closed-over weights, and drops the arguments and the state that are of no use."""
     given, outputs = first.parameters, first.out_tree.num_leaves
-    uses = model.closed_over.identify(list(constants(first.jaxpr, keep_derivatives=trainable)))
+    uses = model.closed_over.identify(list(constants(first.jaxpr, keep_derivatives=True)))
     needed, written = _in_use(first)
     parameters = list(dict.fromkeys([*needed, *(use.parameter for use in uses.values())]))
     if parameters == given and written == first.written and not uses:
@@ -114,9 +116,7 @@ def with_all_weights(first: Traced, model: Model, trainable: bool) -> Traced:
         }
         # Only dead code reads the dropped ones.
         arrays = [values[p] if p in values else jax.numpy.zeros_like(p.spec) for p in given]
-        results = Substitution(hoisted, trainable).run(
-            first.jaxpr, *arrays, *operands[len(parameters) :]
-        )
+        results = Substitution(hoisted).run(first.jaxpr, *arrays, *operands[len(parameters) :])
         new = dict(zip(first.written, results[outputs:]))
         return [*results[:outputs], *(new[p] for p in written), *first.split(results)[2]]
 
@@ -141,10 +141,27 @@ def _in_use(traced: Traced) -> tuple[list[Parameter], list[Parameter]]:
         if p.origin != "seed" or before[p] not in needed_for(graph, [new])
     }
     live = needed_for(graph, [*outputs, *tf_values, *state.values()])
+    # The backward pass of a custom derivative may read a weight that the results do not.
+    read = dict(zip(traced.parameters, _read_by_derivatives(traced.jaxpr)))
+    live |= {before[p] for p in traced.parameters if read[p] and p.origin != "seed"}
     needed = [
         p for p in traced.parameters if p.origin == "given" or before[p] in live or p in state
     ]
     return needed, [parameter for parameter in needed if parameter in changed]
+
+
+def _read_by_derivatives(jaxpr: core.Jaxpr) -> list[bool]:
+    """For each argument, whether a custom derivative may depend on it."""
+    if not any(eqn.primitive.name in _CUSTOM_DERIVATIVES for eqn in equations(jaxpr)):
+        return [False] * len(jaxpr.in_avals)
+    jaxpr = expanded(jaxpr)
+    live: set[Any] = set()
+    for eqn in reversed(jaxpr.eqns):
+        inner = (e for body in core.jaxprs_in_params(eqn.params) for e in equations(body))
+        is_custom = any(e.primitive.name in _CUSTOM_DERIVATIVES for e in (eqn, *inner))
+        if is_custom or not live.isdisjoint(eqn.outvars):
+            live.update(var for var in eqn.invars if not isinstance(var, core.Literal))
+    return [var in live for var in jaxpr.invars]
 
 
 def needed_for(graph: Graph, results: Sequence[Value]) -> set[Value]:

@@ -122,6 +122,18 @@ def test_weights_that_only_the_gradient_has_a_use_for(tmp_path):
     assert size(model.variables) == 3 * params[0].size  # the signs, `w` and `feedback`
 
 
+def test_a_rule_around_closed_over_weights(tmp_path):
+    w = jnp.asarray(floats(4, 6))
+
+    @jax.custom_vjp
+    def layer(x):
+        return jax.jit(lambda x: x @ w)(x)
+
+    layer.defvjp(lambda x: (layer(x), None), lambda _, g: (-g @ w.T,))
+    x = floats(2, 4)
+    assert_same(taped(reloaded(tmp_path, layer, [ROWS]), x), slope(layer, x))
+
+
 def test_a_smooth_model_stores_no_gradient(tmp_path):
     fn = lambda w, x: jax.nn.gelu(x @ jnp.abs(w))
     w, x = floats(4, 3), floats(2, 4)

@@ -267,6 +267,17 @@ def test_equinox_state_and_dropout_advance(tmp_path):
     assert (masks[0] != masks[1]).any() and (masks[0][0] != masks[0][1:]).any()
 
 
+def test_state_that_only_a_custom_gradient_reads_is_kept(tmp_path):
+    gain = jax.new_ref(jnp.full(4, 3.0))
+    scaled = jax.custom_vjp(lambda x, gain: x)
+    scaled.defvjp(lambda x, gain: (x, gain), lambda gain, slope: (slope * gain, None))
+    saved, x = reloaded(tmp_path, lambda x: scaled(x, gain[...]), [ROWS]), tf.constant(X)
+    with tf.GradientTape() as tape:
+        tape.watch(x)
+        y = saved(x)
+    assert_same(tape.gradient(y, x), np.full_like(X, 3))
+
+
 def test_refs_are_state(tmp_path):
     total = jax.new_ref(jnp.zeros(4))
 

@@ -76,24 +76,26 @@ def test_stock_server_checks_fixed_shapes_too(tmp_path):
 
 
 def test_no_paths_and_no_gradient_guard(plain, compiled):
+    assert not op_types(plain.path) & {"PreventGradient", "IdentityN", "StopGradient"}
     for report in (plain, compiled):
-        assert not op_types(report.path) & {"PreventGradient", "IdentityN", "StopGradient"}
         for file in filter(os.path.isfile, report.path.rglob("*")):
             for secret in (os.getcwd(), "saving.py", "site-packages", str(report.path.parent)):
                 assert secret.encode() not in file.read_bytes(), (file, secret)
 
 
 def test_xla_covers_cpu_and_cuda_for_the_default_tensorflow(compiled):
-    (call,) = [node for node in nodes(compiled.path) if node.op == "XlaCallModule"]
-    assert list(call.attr["platforms"].list.s) == [b"CPU", b"CUDA"]
-    assert (call.attr["version"].i, compiled.min_tf_version) == (9, "2.18")
+    forward, gradient = [node for node in nodes(compiled.path) if node.op == "XlaCallModule"]
+    for call in forward, gradient:
+        assert list(call.attr["platforms"].list.s) == [b"CPU", b"CUDA"]
+        assert (call.attr["version"].i, compiled.min_tf_version) == (9, "2.18")
 
 
 def test_an_accelerator_selects_xla(tmp_path):
     report = jax2tf.save(tmp_path, jnp.sin, [ROWS], platforms=["tpu"], min_tf_version="2.15")
-    (call,) = [node for node in nodes(tmp_path) if node.op == "XlaCallModule"]
-    assert list(call.attr["platforms"].list.s) == [b"CPU", b"TPU"]
-    assert (report.backend, call.attr["version"].i) == ("xla", 8)
+    forward, gradient = [node for node in nodes(tmp_path) if node.op == "XlaCallModule"]
+    for call in forward, gradient:
+        assert list(call.attr["platforms"].list.s) == [b"CPU", b"TPU"]
+        assert (report.backend, call.attr["version"].i) == ("xla", 8)
 
 
 def test_auto_leaves_to_xla_only_what_has_no_rule(tmp_path, monkeypatch):
@@ -139,7 +141,7 @@ def test_weights_in_a_loop_condition_and_their_transpose_are_one_variable(tmp_pa
         step = jax.jit(lambda v: (v @ TABLE.T) @ TABLE / 500)
         return lax.while_loop(lambda v: abs(step(v)).max() > 1e-2, step, x)
 
-    model = reloaded(tmp_path, fn, [tf.TensorSpec([40])], trainable=True)
+    model = reloaded(tmp_path, fn, [tf.TensorSpec([40])], backend="xla")
     assert names(model.variables) == ["TABLE"]
 
 
