@@ -61,7 +61,6 @@ def retarget(path: StrPath, destination: StrPath, *, min_tf_version: str = "2.18
     model = check_folder(source, read_weights=True)
     if source.resolve() in local_path(destination).resolve().parents:
         raise ModelError(f"'{destination}' is inside '{source}'. Choose a path outside the model.")
-    require_release(model, min_tf_version)
 
     # A function is stored once for each signature that calls it.
     rewrite = functools.cache(functools.partial(_rewritten, source, reader))
@@ -82,6 +81,7 @@ def retarget(path: StrPath, destination: StrPath, *, min_tf_version: str = "2.18
         node.attr["version"].i = min(node.attr["version"].i, reader.op_version)
         if not reader.reads_shardy and "use_shardy_partitioner" in node.attr:
             del node.attr["use_shardy_partitioner"]
+    require_release(model, min_tf_version)
 
     with publishing(destination) as draft:
         _copy_files(source, draft.path)

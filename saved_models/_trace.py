@@ -11,13 +11,11 @@ from jax2tf._compat.high_level import expanded
 from jax2tf._compat.primitives import discharge_refs
 from jax2tf._embedded import TfState
 from jax2tf._errors import ConversionError
-from jax2tf._jaxprs import argument_specs, equations, refuse_callbacks
+from jax2tf._jaxprs import CUSTOM_RULES, argument_specs, equations, refuse_callbacks
 from jax2tf.primitives._graph import Graph, Value, from_jaxpr
 from jax2tf.saved_models._closures import Substitution, constants
 from jax2tf.saved_models._model import Model
 from jax2tf.saved_models._stores import Parameter, is_array
-
-_CUSTOM_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -152,13 +150,10 @@ def _in_use(traced: Traced) -> tuple[list[Parameter], list[Parameter]]:
 
 def _read_by_derivatives(jaxpr: core.Jaxpr) -> list[bool]:
     """For each argument, whether a custom derivative may depend on it."""
-    if not any(eqn.primitive.name in _CUSTOM_DERIVATIVES for eqn in equations(jaxpr)):
-        return [False] * len(jaxpr.in_avals)
-    jaxpr = expanded(jaxpr)
     live: set[Any] = set()
     for eqn in reversed(jaxpr.eqns):
         inner = (e for body in core.jaxprs_in_params(eqn.params) for e in equations(body))
-        is_custom = any(e.primitive.name in _CUSTOM_DERIVATIVES for e in (eqn, *inner))
+        is_custom = any(e.primitive.name in CUSTOM_RULES for e in (eqn, *inner))
         if is_custom or not live.isdisjoint(eqn.outvars):
             live.update(var for var in eqn.invars if not isinstance(var, core.Literal))
     return [var in live for var in jaxpr.invars]

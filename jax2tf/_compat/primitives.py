@@ -78,7 +78,7 @@ def on_default_device(array: np.ndarray) -> jax.Array:
 
 def discharge_refs(jaxpr: Any) -> Any:
     """The same closed jaxpr without the refs that it creates."""
-    return discharge.discharge_state(jaxpr)
+    return discharge.discharge_state(jaxpr, lower=False)  # lowering drops custom derivatives
 
 
 def vary_together(*args: Any) -> Sequence[Any]:

@@ -375,3 +375,14 @@ def test_a_save_adopts_the_variables_that_call_tf_uses(tmp_path):
         tf.saved_model.save(root, tmp_path)
         assert tf.saved_model.load(tmp_path).part.fn(1.0) == 2 * value
     assert tf.train.TrackableView.children(root.part).keys() == {"fn", "call_tf_variable_0"}
+
+
+def test_a_custom_gradient_holds_beside_a_tensorflow_variable():
+    scale, x = tf.Variable(2.0), tf.constant([1.0, 2.0])
+    reverse = jax.custom_vjp(lambda x: x)
+    reverse.defvjp(lambda x: (x, None), lambda _, slope: (-slope,))
+    converted = jax2tf.convert(lambda x: reverse(jax2tf.call_tf(lambda x: x * scale)(x)))
+    with tf.GradientTape() as tape:
+        tape.watch(x)
+        y = converted(x)
+    assert tape.gradient(y, x).numpy().tolist() == [-2, -2]
