@@ -6,7 +6,11 @@ transformation derives another `Function`: `_state` makes variables and randomne
 calls it on the host.
 """
 
-from jax2tf._call_tf import _autodiff, _batching, _lowering  # noqa: F401 (they register rules)
-from jax2tf._call_tf._call import call_tf
+from .api import call_tf
+from .transforms import (
+    autodiff,  # noqa: F401 (they register rules)
+    batching,  # noqa: F401 (they register rules)
+    lowering,  # noqa: F401 (they register rules)
+)
 
 __all__ = ["call_tf"]

@@ -5,7 +5,14 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from jax2tf._call_tf import call_tf
-    from jax2tf._convert import (
+    from jax2tf.saved_models.capture.signature import Signature
+    from jax2tf.saved_models.formats.iree import save_iree
+    from jax2tf.saved_models.formats.tflite import save_tflite
+    from jax2tf.saved_models.load import from_tf, load
+    from jax2tf.saved_models.save import save
+
+    from ._base.errors import ConversionError, Error, ModelError, ShapeError, VerificationError
+    from ._convert import (
         DisabledSafetyCheck,
         PolyShape,
         convert,
@@ -13,12 +20,6 @@ if TYPE_CHECKING:
         eval_polymorphic_shape,
         split_to_logical_devices,
     )
-    from jax2tf._errors import ConversionError, Error, ModelError, ShapeError, VerificationError
-    from jax2tf.saved_models._iree import save_iree
-    from jax2tf.saved_models._load import from_tf, load
-    from jax2tf.saved_models._save import save
-    from jax2tf.saved_models._signature import Signature
-    from jax2tf.saved_models._tflite import save_tflite
 
 __all__ = [
     "ConversionError",
@@ -44,19 +45,19 @@ __all__ = [
 # Names load on first use, so that `jax2tf --help` does not wait for JAX and TensorFlow.
 _HOMES = {
     "call_tf": "_call_tf",
-    "from_tf": "saved_models._load",
-    "load": "saved_models._load",
-    "save": "saved_models._save",
-    "save_iree": "saved_models._iree",
-    "save_tflite": "saved_models._tflite",
-    "Signature": "saved_models._signature",
+    "from_tf": "saved_models.load",
+    "load": "saved_models.load",
+    "save": "saved_models.save",
+    "save_iree": "saved_models.formats.iree",
+    "save_tflite": "saved_models.formats.tflite",
+    "Signature": "saved_models.capture.signature",
 }
 
 
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'jax2tf' has no attribute {name!r}")
-    home = "_errors" if name.endswith("Error") else _HOMES.get(name, "_convert")
+    home = "_base.errors" if name.endswith("Error") else _HOMES.get(name, "_convert")
     value = globals()[name] = getattr(importlib.import_module(f"jax2tf.{home}"), name)
     return value
 

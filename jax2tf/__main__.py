@@ -1,6 +1,6 @@
 import sys
 
-from jax2tf._cli import main
+from ._cli import main
 
 if __name__ == "__main__":
     sys.exit(main())

@@ -12,9 +12,9 @@ from types import ModuleType
 
 from absl import flags as absl
 
-from jax2tf._cli import bench, export, inspect, retarget, serve, verify
-from jax2tf._cli.errors import UsageError, checking_flags
-from jax2tf._errors import Error, VerificationError
+from .._base.errors import Error, VerificationError
+from . import bench, export, inspect, retarget, serve, verify
+from .errors import UsageError, checking_flags
 
 _COMMANDS = {
     "export": export,

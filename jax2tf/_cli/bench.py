@@ -8,7 +8,7 @@ import json
 
 from absl import flags as absl
 
-from jax2tf._compat.startup import import_tensorflow_alone
+from .._compat.tensorflow.startup import import_tensorflow_alone
 
 ARGUMENTS = ("PATH",)
 

@@ -6,7 +6,7 @@ import traceback
 from collections.abc import Iterator
 from types import FrameType
 
-from jax2tf._errors import Error
+from .._base.errors import Error
 
 _NOT_THE_USERS = ("<", *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
 

@@ -12,9 +12,10 @@ from typing import Any
 from absl import flags as absl
 
 import jax2tf
-from jax2tf._cli import references
-from jax2tf._cli.errors import UsageError, checking_flags, running_users_code
-from jax2tf._compat.startup import import_tensorflow_alone
+
+from .._compat.tensorflow.startup import import_tensorflow_alone
+from . import references
+from .errors import UsageError, checking_flags, running_users_code
 
 ARGUMENTS = ("SOURCE", "PATH")
 
@@ -74,7 +75,7 @@ def run(flags: absl.FlagValues, source: str, path: str) -> None:
     if flags.batch_buckets:
         options["batch_buckets"] = [_number("batch_buckets", size) for size in flags.batch_buckets]
     import_tensorflow_alone()
-    from jax2tf._cli import input_specs
+    from . import input_specs
 
     with running_users_code():
         if flags.input:
@@ -94,7 +95,7 @@ def run(flags: absl.FlagValues, source: str, path: str) -> None:
 
 def _check_target(flags: absl.FlagValues) -> None:
     # This imports JAX, so it waits until the user's file has set JAX's environment variables.
-    from jax2tf._xla import Target
+    from .._xla import Target
 
     with checking_flags():
         Target(flags.min_tf_version, flags.platforms)

@@ -6,8 +6,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from jax2tf._cli import references
-from jax2tf._cli.errors import UsageError
+from . import references
+from .errors import UsageError
 
 _SPEC = re.compile(r"(?:([^=]+)=)?(\w+)[\[(](.*)[\])]")
 _NUMBER = re.compile(r"[0-9]{1,18}")

@@ -4,7 +4,7 @@ import json
 
 from absl import flags as absl
 
-from jax2tf._compat.startup import import_tensorflow_alone
+from .._compat.tensorflow.startup import import_tensorflow_alone
 
 ARGUMENTS = ("PATH",)
 
@@ -15,8 +15,8 @@ def define(flags: absl.FlagValues) -> None:
 
 def run(flags: absl.FlagValues, path: str) -> None:
     import_tensorflow_alone()
-    from jax2tf.saved_models._folder import check_folder
-    from jax2tf.saved_models._inspect import inspect
+    from jax2tf.saved_models.store.folder import check_folder
+    from jax2tf.saved_models.store.inspect import inspect
 
     check_folder(path, read_weights=True)
     summary = inspect(path)

@@ -7,8 +7,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from jax2tf._cli.errors import UsageError
-from jax2tf._errors import ModelError
+from .._base.errors import ModelError
+from .errors import UsageError
 
 
 def load_source(source: str) -> Any:

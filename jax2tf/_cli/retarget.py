@@ -7,8 +7,8 @@ It needs no source code, and also takes models written by jax.experimental.jax2t
 
 from absl import flags as absl
 
-from jax2tf._cli.errors import checking_flags
-from jax2tf._compat.startup import import_tensorflow_alone
+from .._compat.tensorflow.startup import import_tensorflow_alone
+from .errors import checking_flags
 
 ARGUMENTS = ("PATH", "DESTINATION")
 
@@ -20,8 +20,9 @@ def define(flags: absl.FlagValues) -> None:
 
 def run(flags: absl.FlagValues, path: str, destination: str) -> None:
     import_tensorflow_alone()
-    from jax2tf._xla import Target
-    from jax2tf.saved_models._retarget import retarget
+    from jax2tf.saved_models.retarget import retarget
+
+    from .._xla import Target
 
     with checking_flags():
         Target(flags.min_tf_version)

@@ -16,10 +16,11 @@ from collections.abc import Iterator
 
 from absl import flags as absl
 
-from jax2tf._cli.errors import checking_flags
-from jax2tf._compat.startup import import_tensorflow_alone
-from jax2tf._errors import import_extra
 from jax2tf.saved_models.serving.options import Options
+
+from .._base.errors import import_extra
+from .._compat.tensorflow.startup import import_tensorflow_alone
+from .errors import checking_flags
 
 ARGUMENTS = ()
 

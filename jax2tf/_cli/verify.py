@@ -5,7 +5,7 @@ It replays the examples that were stored when the model was saved, and does not 
 
 from absl import flags as absl
 
-from jax2tf._compat.startup import import_tensorflow_alone
+from .._compat.tensorflow.startup import import_tensorflow_alone
 
 ARGUMENTS = ("PATH",)
 
@@ -16,6 +16,6 @@ def define(flags: absl.FlagValues) -> None:
 
 def run(flags: absl.FlagValues, path: str) -> None:
     import_tensorflow_alone()
-    from jax2tf.saved_models._verify import verify
+    from jax2tf.saved_models.verify.replay import verify
 
     print(verify(path))

@@ -7,8 +7,8 @@ table maps a primitive's name to a function of its operands and parameters.
 from collections.abc import Callable
 from typing import Any
 
-from jax2tf._portable import eigen, householder, solvers
-from jax2tf._portable.collectives import COLLECTIVES
+from . import eigen, householder, solvers
+from .collectives import COLLECTIVES
 
 __all__ = ["COLLECTIVES", "LINALG"]
 

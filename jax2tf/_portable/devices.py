@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax2tf._compat.high_level import expanded
-from jax2tf._rerun import rerun
+from .._base.rerun import rerun
+from .._compat.jax.high_level import expanded
 
 NO_MESH = jax.sharding.AbstractMesh((), ())
 

@@ -10,14 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax2tf._portable.householder import (
-    hessenberg,
-    hessenberg_basis,
-    reflect_columns,
-    reflect_rows,
-    reflector,
-)
-from jax2tf._portable.matrices import (
+from .householder import hessenberg, hessenberg_basis, reflect_columns, reflect_rows, reflector
+from .matrices import (
     adjoint,
     batched,
     column,

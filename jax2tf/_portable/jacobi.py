@@ -11,17 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax2tf._portable import householder
-from jax2tf._portable.matrices import (
-    adjoint,
-    batched,
-    finite_or_zero,
-    nan_unless,
-    nonzero,
-    norm,
-    positions,
-    repeat,
-)
+from . import householder
+from .matrices import adjoint, batched, finite_or_zero, nan_unless, nonzero, norm, positions, repeat
 
 _MAX_SWEEPS = 40  # convergence is quadratic, and takes about ten
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax2tf._portable.matrices import (
+from .matrices import (
     batched,
     column,
     nan_unless,

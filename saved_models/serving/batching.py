@@ -11,8 +11,9 @@ from collections.abc import Hashable, Iterator, Sequence
 import numpy as np
 import tensorflow as tf
 
-from jax2tf._compat.sessions import Runner, extract_sub_graph
-from jax2tf.saved_models.serving.status import InvalidRequestError
+from jax2tf._compat.tensorflow.sessions import Runner, extract_sub_graph
+
+from .status import InvalidRequestError
 
 # Only rows of one shape share a queue, since padding others would change their answers.
 _QUEUES = 32

@@ -11,9 +11,9 @@ from google.protobuf.descriptor_pb2 import FieldDescriptorProto as Field
 from google.protobuf.descriptor_pb2 import FileDescriptorProto
 from tensorflow_serving.config.model_server_config_pb2 import ModelServerConfig
 
-from jax2tf.saved_models._folder import local_path
-from jax2tf.saved_models.serving.batching import Batching
-from jax2tf.saved_models.serving.options import ConfigError, Options
+from ..store.folder import local_path
+from .batching import Batching
+from .options import ConfigError, Options
 
 _METRICS_PATH = "/monitoring/prometheus/metrics"
 _MAX_FILE_BYTES = 1 << 20

@@ -13,7 +13,7 @@ import numpy as np
 import orjson
 from grpc import StatusCode
 
-from jax2tf.saved_models.serving.status import InvalidRequestError, RequestError
+from .status import InvalidRequestError, RequestError
 
 _MAX_RANK = 32
 _INTEGERS = (np.int8, np.int16, np.int32, np.int64, np.uint8, np.uint32, np.uint64)

@@ -9,14 +9,15 @@ from google.protobuf.message import DecodeError
 from grpc import StatusCode
 from tensorflow_serving.apis.prediction_log_pb2 import PredictionLog
 
-from jax2tf._errors import ModelError
-from jax2tf.saved_models._records import BATCHING_FILE, WARMUP_FILE
-from jax2tf.saved_models.serving import proto_tensors
-from jax2tf.saved_models.serving.batching import Batching
-from jax2tf.saved_models.serving.config import read_batching
-from jax2tf.saved_models.serving.options import Options
-from jax2tf.saved_models.serving.servable import Endpoint, Servable
-from jax2tf.saved_models.serving.status import RequestError
+from jax2tf._base.errors import ModelError
+
+from ..store.records import BATCHING_FILE, WARMUP_FILE
+from . import proto_tensors
+from .batching import Batching
+from .config import read_batching
+from .options import Options
+from .servable import Endpoint, Servable
+from .status import RequestError
 
 _MAX_WARMUP_RECORDS = 1000
 _CALLS_NOT_SERVED = ("classify_log", "regress_log", "multi_inference_log")

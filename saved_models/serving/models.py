@@ -10,13 +10,14 @@ from typing import Any, NamedTuple
 from grpc import StatusCode
 from tensorflow_serving.apis.get_model_status_pb2 import ModelVersionStatus
 
-from jax2tf._errors import Error, ModelError
-from jax2tf.saved_models._folder import brief, is_saved_model, versions
-from jax2tf.saved_models.serving.config import ModelConfig
-from jax2tf.saved_models.serving.loader import Loader
-from jax2tf.saved_models.serving.options import ConfigError, Options
-from jax2tf.saved_models.serving.servable import Servable
-from jax2tf.saved_models.serving.status import InvalidRequestError, RequestError
+from jax2tf._base.errors import Error, ModelError
+
+from ..store.folder import brief, is_saved_model, versions
+from .config import ModelConfig
+from .loader import Loader
+from .options import ConfigError, Options
+from .servable import Servable
+from .status import InvalidRequestError, RequestError
 
 _log = logging.getLogger(__name__)
 

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from jax2tf._errors import Error
+from jax2tf._base.errors import Error
 
 ANY_PORT = -1
 

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from jax2tf.saved_models._records import to_array
-from jax2tf.saved_models.serving.status import InvalidRequestError
+from ..store.records import to_array
+from .status import InvalidRequestError
 
 _MAX_RANK = 32
 # The field that holds each dtype's values, and how it sees their bytes.

@@ -14,11 +14,11 @@ import prometheus_client as prometheus
 from google.protobuf import json_format
 from grpc import StatusCode
 
-from jax2tf.saved_models.serving import json_tensors
-from jax2tf.saved_models.serving.config import read_metrics_path
-from jax2tf.saved_models.serving.models import Target
-from jax2tf.saved_models.serving.service import METADATA_FIELD, Service, Ticket
-from jax2tf.saved_models.serving.status import InvalidRequestError, RequestError, TooLargeError
+from . import json_tensors
+from .config import read_metrics_path
+from .models import Target
+from .service import METADATA_FIELD, Service, Ticket
+from .status import InvalidRequestError, RequestError, TooLargeError
 
 type Message = Mapping[str, Any]
 type Receive = Callable[[], Awaitable[Message]]

@@ -11,10 +11,10 @@ from tensorflow_serving.apis.get_model_metadata_pb2 import GetModelMetadataReque
 from tensorflow_serving.apis.get_model_status_pb2 import GetModelStatusRequest
 from tensorflow_serving.apis.predict_pb2 import PredictRequest, PredictResponse
 
-from jax2tf.saved_models.serving import proto_tensors
-from jax2tf.saved_models.serving.models import Target
-from jax2tf.saved_models.serving.service import METADATA_FIELD, Service, Ticket
-from jax2tf.saved_models.serving.status import InvalidRequestError, RequestError
+from . import proto_tensors
+from .models import Target
+from .service import METADATA_FIELD, Service, Ticket
+from .status import InvalidRequestError, RequestError
 
 # gRPC reports "no deadline" as a time that overflows TensorFlow's timeout.
 _LONGEST_WAIT_SECONDS = 7 * 24 * 3600

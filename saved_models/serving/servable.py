@@ -11,17 +11,13 @@ import numpy as np
 import tensorflow as tf
 from grpc import StatusCode
 
-from jax2tf._compat.sessions import Runner, load_session
-from jax2tf._errors import ModelError
-from jax2tf.saved_models import _row_facts
-from jax2tf.saved_models._folder import (
-    DEFAULT_SIGNATURE,
-    DRY_RUN_PREFIX,
-    XLA_OP,
-    explain_load_errors,
-)
-from jax2tf.saved_models.serving.batching import BatchedRunner, Batching
-from jax2tf.saved_models.serving.status import InvalidRequestError, RequestError
+from jax2tf._base.errors import ModelError
+from jax2tf._compat.tensorflow.sessions import Runner, load_session
+
+from ..store import row_facts
+from ..store.folder import DEFAULT_SIGNATURE, DRY_RUN_PREFIX, XLA_OP, explain_load_errors
+from .batching import BatchedRunner, Batching
+from .status import InvalidRequestError, RequestError
 
 _log = logging.getLogger(__name__)
 
@@ -133,7 +129,7 @@ class Servable:
                 for name, definition in self.signature_defs.items()
                 if _is_dense(definition)
             }
-            reasons = _row_facts.read(meta_graph, trust_unmarked=trust_unmarked)
+            reasons = row_facts.read(meta_graph, trust_unmarked=trust_unmarked)
             for name, endpoint in self.endpoints.items():
                 if batching and endpoint.has_rows and not reasons.get(name):
                     endpoint.batch(meta_graph.graph_def, batching)

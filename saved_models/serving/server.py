@@ -15,12 +15,13 @@ import grpc
 import uvicorn
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from jax2tf._errors import Error
-from jax2tf.saved_models.serving import rpc
-from jax2tf.saved_models.serving.config import ModelConfig, read_models
-from jax2tf.saved_models.serving.options import ANY_PORT, ConfigError, Options
-from jax2tf.saved_models.serving.rest import RestApi
-from jax2tf.saved_models.serving.service import Service
+from jax2tf._base.errors import Error
+
+from . import rpc
+from .config import ModelConfig, read_models
+from .options import ANY_PORT, ConfigError, Options
+from .rest import RestApi
+from .service import Service
 
 _log = logging.getLogger(__name__)
 

@@ -14,9 +14,9 @@ from tensorflow_serving.apis.get_model_metadata_pb2 import (
 )
 from tensorflow_serving.apis.get_model_status_pb2 import GetModelStatusResponse
 
-from jax2tf.saved_models.serving.models import Models, Target
-from jax2tf.saved_models.serving.options import Options
-from jax2tf.saved_models.serving.status import RequestError, TooLargeError
+from .models import Models, Target
+from .options import Options
+from .status import RequestError, TooLargeError
 
 METADATA_FIELD = "signature_def"
 # All requests together may hold this many times the largest one's bytes.

@@ -5,8 +5,9 @@ from typing import Self
 import tensorflow as tf
 from grpc import StatusCode
 
-from jax2tf._errors import Error
-from jax2tf.saved_models._folder import brief
+from jax2tf._base.errors import Error
+
+from ..store.folder import brief
 
 _MAX_MESSAGE_BYTES = 1024
 _CODES = {code.value[0]: code for code in StatusCode}

@@ -7,10 +7,11 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 from grpc import StatusCode
 
-from jax2tf._errors import ShapeError
-from jax2tf.saved_models._folder import DRY_RUN_PREFIX, StrPath, local_path
-from jax2tf.saved_models._records import EXAMPLES_FILE, example_inputs
-from jax2tf.saved_models.serving.servable import Endpoint, Servable
+from jax2tf._base.errors import ShapeError
+
+from ..store.folder import DRY_RUN_PREFIX, StrPath, local_path
+from ..store.records import EXAMPLES_FILE, example_inputs
+from .servable import Endpoint, Servable
 
 
 @dataclasses.dataclass(frozen=True)

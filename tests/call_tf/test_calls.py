@@ -14,7 +14,8 @@ import tensorflow as tf
 from tensorflow.python.framework.function import Defun
 
 import jax2tf
-from jax2tf._call_tf import _callee, _hlo
+from jax2tf._call_tf.tracing import callee
+from jax2tf._call_tf.transforms import hlo
 from tests.call_tf.functions import assert_close, rand, runs_on_host
 
 X = rand(3)
@@ -403,7 +404,7 @@ def test_16_threads_on_one_function():
 
 
 def test_traces_of_old_shapes_are_freed(monkeypatch):
-    monkeypatch.setattr(_callee, "_KEPT_TYPES", 2)
+    monkeypatch.setattr(callee, "_KEPT_TYPES", 2)
     graphs = []
 
     def sine(x):
@@ -419,7 +420,7 @@ def test_traces_of_old_shapes_are_freed(monkeypatch):
 
 def test_dead_jitted_functions_free_their_tensors(monkeypatch):
     # TensorFlow keeps each graph that it compiles for ever, so that must not hold the tensor.
-    sizes, graphs, compile_ = [], [], _hlo._compile
+    sizes, graphs, compile_ = [], [], hlo._compile
 
     def measured(fn, specs):
         graph = tf.function(fn, autograph=False).get_concrete_function(*specs).graph
@@ -430,7 +431,7 @@ def test_dead_jitted_functions_free_their_tensors(monkeypatch):
         graphs.append(weakref.ref(x.graph))
         return tf.nn.silu(x) * tensor + tf.cast(halves, tf.float32) + tf.cast(wide, tf.float32)
 
-    monkeypatch.setattr(_hlo, "_compile", measured)
+    monkeypatch.setattr(hlo, "_compile", measured)
     values = rand(50_000)
     tensor, halves, wide = tf.constant(values), values.astype(jnp.bfloat16), values.astype(float)
     want = values * (1 + jax.nn.silu(1.0)) + halves.astype(np.float32)

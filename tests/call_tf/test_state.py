@@ -11,7 +11,7 @@ import tensorflow as tf
 from jax import lax
 
 import jax2tf
-from jax2tf._call_tf import _tickets
+from jax2tf._call_tf.state import tickets
 from tests.call_tf.functions import assert_close, rand, runs_on_host
 
 X = rand(3)
@@ -207,8 +207,8 @@ FORWARD_PASSES = {
 
 @pytest.mark.parametrize("name", FORWARD_PASSES)
 def test_a_gradient_never_reruns_random_python(name, monkeypatch):
-    monkeypatch.setattr(_tickets, "_MAX_UNOWNED_BYTES", 0)
-    calls, ones, before = [], jnp.ones((2, 32)), set(_tickets._lockers)
+    monkeypatch.setattr(tickets, "_MAX_UNOWNED_BYTES", 0)
+    calls, ones, before = [], jnp.ones((2, 32)), set(tickets._lockers)
     layer = random_python(calls)
     fn = lambda x: layer(layer(x))
     passes = [FORWARD_PASSES[name](fn, ones) for _ in range(2)]
@@ -218,15 +218,15 @@ def test_a_gradient_never_reruns_random_python(name, monkeypatch):
     assert len(calls) == count
     del passes, y, pull
     gc.collect()
-    assert set(_tickets._lockers) <= before
+    assert set(tickets._lockers) <= before
 
 
 def test_a_jitted_gradient_keeps_nothing_afterwards():
-    layer, before = random_python([]), set(_tickets._lockers)
+    layer, before = random_python([]), set(tickets._lockers)
     both = jax.jit(jax.value_and_grad(lambda x: layer(x).sum()))
     for _ in range(3):
         total, slopes = both(jnp.ones(64))
-        assert total == slopes.sum() and set(_tickets._lockers) <= before
+        assert total == slopes.sum() and set(tickets._lockers) <= before
 
 
 def test_higher_derivatives_do_not_rerun_python(staging):
@@ -241,7 +241,7 @@ def test_a_converted_gradient_is_right_or_an_error(monkeypatch):
     both = lambda: jax2tf.convert(jax.value_and_grad(lambda x: layer(layer(x)).sum()))(tf.ones(64))
     total, slopes = both()
     assert total == np.sum(slopes)
-    monkeypatch.setattr(_tickets, "_MAX_UNOWNED_BYTES", 0)
+    monkeypatch.setattr(tickets, "_MAX_UNOWNED_BYTES", 0)
     with pytest.raises(tf.errors.OpError, match="no longer held"):
         both()
 

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import tensorflow as tf
 
-from jax2tf._dtypes import is_key
+from jax2tf._base.dtypes import is_key
 
 Spec = tf.TensorSpec
 

@@ -9,7 +9,7 @@ import pytest
 import tensorflow as tf
 
 import jax2tf
-from jax2tf._shapes import check_shapes, symbolic_shapes
+from jax2tf._base.shapes import check_shapes, symbolic_shapes
 from tests.jax2tf.helpers import Spec, assert_close, gradient, jax_gradient, reloaded, staged
 from tests.support.arrays import normal
 

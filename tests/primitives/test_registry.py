@@ -9,7 +9,7 @@ from jax.interpreters import mlir
 
 import jax2tf
 from jax2tf.primitives import Declined, rule
-from jax2tf.primitives._registry import RULES
+from jax2tf.primitives.emit.registry import RULES
 from tests.support import coverage
 
 X = np.float32([1, -2, 3])

@@ -14,8 +14,8 @@ from jax import lax
 
 import jax2tf
 from examples import imagenet
-from jax2tf.saved_models._function import Function
-from jax2tf.saved_models._rows import mixing_in_program
+from jax2tf.saved_models.capture.function import Function
+from jax2tf.saved_models.verify.rows.proof import mixing_in_program
 from tests.support.saving import ROWS, floats
 
 W = floats(4, 4)

@@ -13,10 +13,10 @@ import pytest
 import tensorflow as tf
 
 import jax2tf
-from jax2tf.saved_models._folder import FORMAT_VERSION, METADATA_FILE
-from jax2tf.saved_models._inspect import inspect
-from jax2tf.saved_models._records import EXAMPLES_FILE
-from jax2tf.saved_models._verify import verify
+from jax2tf.saved_models.store.folder import FORMAT_VERSION, METADATA_FILE
+from jax2tf.saved_models.store.inspect import inspect
+from jax2tf.saved_models.store.records import EXAMPLES_FILE
+from jax2tf.saved_models.verify.replay import verify
 from tests.support.saving import PARAMS, ROWS, dense
 
 STORED = Path(__file__).with_name("stored")

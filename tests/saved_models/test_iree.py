@@ -11,7 +11,7 @@ import tensorflow as tf
 from jax import lax
 
 import jax2tf
-from jax2tf.saved_models import _iree
+from jax2tf.saved_models.formats import iree as _iree
 from tests.support.arrays import normal
 
 

@@ -15,7 +15,7 @@ import tensorflow as tf
 from flax import linen as nn
 
 import jax2tf
-from jax2tf.saved_models._verify import loaded
+from jax2tf.saved_models.verify.replay import loaded
 from tests.support import cpp_loader
 from tests.support.saving import ROWS, X, assert_same, floats, names, reloaded, without_jax
 

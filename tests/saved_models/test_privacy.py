@@ -8,8 +8,8 @@ import tensorflow as tf
 from jax import lax
 
 import jax2tf
-from jax2tf.saved_models._records import WARMUP_FILE, example_inputs
-from jax2tf.saved_models._verify import verify
+from jax2tf.saved_models.store.records import WARMUP_FILE, example_inputs
+from jax2tf.saved_models.verify.replay import verify
 from tests.support import cpp_loader
 from tests.support.saving import ROWS, X, assert_same
 
@@ -63,7 +63,7 @@ def test_a_signature_that_refuses_made_up_inputs_says_what_it_lacks(tmp_path):
 
 
 def test_made_up_inputs_on_which_a_loop_never_ends(tmp_path, monkeypatch):
-    monkeypatch.setattr("jax2tf.saved_models._deadline._SECONDS", 0.1)
+    monkeypatch.setattr("jax2tf.saved_models.verify.deadline._SECONDS", 0.1)
     fn = jax.vmap(lambda n: lax.while_loop(lambda v: v != 0, lambda v: v - 1 + 2 * (v < -5), n))
     spec = tf.TensorSpec([None])
     (warning,) = jax2tf.save(tmp_path, fn, [spec], examples=[np.float32([3, 200])]).warnings

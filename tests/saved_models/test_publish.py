@@ -21,11 +21,12 @@ import pytest
 import tensorflow as tf
 
 import jax2tf
-from jax2tf.saved_models import _in_place, _publish
-from jax2tf.saved_models._publish import publishing, publishing_file
-from jax2tf.saved_models._records import BATCHING_FILE, WARMUP_FILE
-from jax2tf.saved_models._retarget import retarget
-from jax2tf.saved_models._verify import verify
+from jax2tf.saved_models.retarget import retarget
+from jax2tf.saved_models.store import in_place
+from jax2tf.saved_models.store import publish as _publish
+from jax2tf.saved_models.store.publish import publishing, publishing_file
+from jax2tf.saved_models.store.records import BATCHING_FILE, WARMUP_FILE
+from jax2tf.saved_models.verify.replay import verify
 from tests.support.saving import ROWS, X, assert_same, floats
 
 FILES = ("saved_model.pb", "variables/variables.index")
@@ -354,8 +355,8 @@ def test_models_from_elsewhere_leave_only_the_users_files(tmp_path):
 def test_in_a_bucket_a_kill_leaves_no_mixture_and_the_next_save_works(
     tmp_path, bucket, monkeypatch
 ):
-    monkeypatch.setattr(_in_place, "_LEASE_SECONDS", 0.1)
-    monkeypatch.setattr(_in_place, "_WAIT_SECONDS", 1)
+    monkeypatch.setattr(in_place, "_LEASE_SECONDS", 0.1)
+    monkeypatch.setattr(in_place, "_WAIT_SECONDS", 1)
     seen = set()
     for step in itertools.count():
         target = publish(tmp_path / str(step) / "model", "old")

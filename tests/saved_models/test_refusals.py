@@ -9,7 +9,7 @@ import pytest
 import tensorflow as tf
 
 import jax2tf
-from jax2tf.primitives import _registry
+from jax2tf.primitives.emit import registry
 from tests.support.saving import (
     PARAMS,
     ROWS,
@@ -31,13 +31,13 @@ def test_bfloat16_reports_its_error_and_refuses_a_ruined_model(tmp_path):
 
 
 def test_a_wrong_conversion_is_not_published(tmp_path, monkeypatch):
-    apply_rule = _registry.apply_rule
+    apply_rule = registry.apply_rule
 
     def wrong_at_one_size(op, ctx, operands, params):
         (result,) = apply_rule(op, ctx, operands, params)
         return [result + 1e-2 * tf.cast(tf.shape(result)[0] > 1, tf.float32)]
 
-    monkeypatch.setattr("jax2tf._interpreter.apply_rule", wrong_at_one_size)
+    monkeypatch.setattr("jax2tf.primitives.emit.interpreter.apply_rule", wrong_at_one_size)
     with pytest.raises(jax2tf.VerificationError, match=r"x\[2, 4\].* differs from JAX"):
         jax2tf.save(tmp_path / "model", lambda x: jnp.sin(x), [ROWS], examples=[(X[:1],)])
     assert not os.listdir(tmp_path)

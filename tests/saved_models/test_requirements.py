@@ -5,9 +5,9 @@ import pytest
 import tensorflow as tf
 
 import jax2tf
-from jax2tf.saved_models._folder import check_folder
-from jax2tf.saved_models._requirements import needs_xla, oldest_tensorflow
-from jax2tf.saved_models._retarget import retarget
+from jax2tf.saved_models.retarget import retarget
+from jax2tf.saved_models.store.folder import check_folder
+from jax2tf.saved_models.store.requirements import needs_xla, oldest_tensorflow
 from tests.support.saving import ROWS
 
 TEXT, IDS = tf.TensorSpec([], tf.string), tf.TensorSpec([1, 1], tf.int32)

@@ -8,10 +8,10 @@ from jax import lax
 from tensorflow_serving.apis.prediction_log_pb2 import PredictionLog
 
 import jax2tf
-from jax2tf.saved_models import _examples
-from jax2tf.saved_models._function import Function
-from jax2tf.saved_models._records import BATCHING_FILE, WARMUP_FILE
-from jax2tf.saved_models._rows import mixing_in_program, padded
+from jax2tf.saved_models.capture.function import Function
+from jax2tf.saved_models.store.records import BATCHING_FILE, WARMUP_FILE
+from jax2tf.saved_models.verify import examples
+from jax2tf.saved_models.verify.rows.proof import mixing_in_program, padded
 from tests.support import cpp_loader
 from tests.support.saving import PARAMS, ROWS, X, assert_same, dense, floats, op_types
 
@@ -133,14 +133,14 @@ def test_made_up_examples_meet_the_shapes(shapes, constraints, holds):
     specs = tf.TensorSpec([None, None], tf.complex64), tf.TensorSpec([2, None], tf.bool)
     options = {"polymorphic_shapes": shapes, "polymorphic_constraints": constraints}
     traced = function(lambda x, y: x.sum() + y.sum(), *specs, **options)
-    for request in _examples.requests(traced):
-        assert _examples.is_accepted(traced, request)
+    for request in examples.requests(traced):
+        assert examples.is_accepted(traced, request)
         assert holds(*request["x"].shape, request["y"].shape[1])
 
 
 def test_a_second_batch_size_is_added_only_if_the_model_takes_it():
     sizes = lambda **options: [
-        len(r["x"]) for r in _examples.requests(function(lambda x: -x, ROWS, **options))
+        len(r["x"]) for r in examples.requests(function(lambda x: -x, ROWS, **options))
     ]
     assert sizes(examples=[X]) == [5, 1]
     assert sizes(examples=[X[:1]]) == [1, 2]

@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 
 import jax2tf
-from jax2tf.saved_models._verify import loaded
+from jax2tf.saved_models.verify.replay import loaded
 from tests.support.saving import assert_same, reloaded
 
 SPECS = [tf.TensorSpec([None], tf.int64), tf.TensorSpec([None])]

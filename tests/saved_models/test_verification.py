@@ -13,8 +13,8 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 import jax2tf
-from jax2tf.primitives import _registry
-from jax2tf.saved_models._verify import verify
+from jax2tf.primitives.emit import registry
+from jax2tf.saved_models.verify.replay import verify
 from tests.support.saving import ROWS, X, assert_same, floats, reloaded
 
 
@@ -34,7 +34,7 @@ def wrong():
 
     yield make
     for name in names:
-        del _registry.RULES[name]
+        del registry.RULES[name]
 
 
 def rough(x):
@@ -138,7 +138,9 @@ def test_tolerance_also_rules_a_reduced_precision(tmp_path):
 def test_the_reference_has_none_of_our_edits(tmp_path, monkeypatch):
     """A fault in finding closed-over weights must not be on both sides of the comparison."""
     kernel, other = floats(4, 6), floats(4, 6, seed=1)
-    monkeypatch.setattr("jax2tf.saved_models._closures.buffer_key", lambda array: array.shape)
+    monkeypatch.setattr(
+        "jax2tf.saved_models.capture.closures.buffer_key", lambda array: array.shape
+    )
     with pytest.raises(jax2tf.VerificationError, match="differs from JAX"):
         jax2tf.save(tmp_path, lambda x: x @ kernel - x @ other, [ROWS])
 

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax2tf._dtypes import is_key
+from jax2tf._base.dtypes import is_key
 
 # Relative tolerances by the width of the real type: a few roundings in each.
 TOLERANCES = {"bfloat16": 2e-2, "float16": 3e-3, "float32": 1e-5, "float64": 1e-11}

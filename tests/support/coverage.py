@@ -5,8 +5,8 @@ import pathlib
 import re
 
 from jax2tf._portable import COLLECTIVES, LINALG
-from jax2tf.primitives._graph import CALLS
-from jax2tf.primitives._registry import RULES
+from jax2tf.primitives.emit.registry import RULES
+from jax2tf.primitives.ir.graph import CALLS
 
 PAGE = pathlib.Path(__file__).parents[2] / "docs" / "plain-ops.md"
 
@@ -18,7 +18,7 @@ def table():
         module = getattr(found.function, "func", found.function).__module__
         package, _, family = module.rpartition(".")
         # Users' rules are left out, and so are our internal nodes, which no jaxpr holds.
-        if package == "jax2tf.primitives" and not family.startswith("_") and "." not in name:
+        if package == "jax2tf.primitives.rules" and "." not in name:
             families[family.replace("_", " ")].add(name)
     rows = [
         f"| {family} | {', '.join(f'`{name}`' for name in sorted(names))} |\n"

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from tensorflow.core.framework import op_def_pb2
 
-from jax2tf.saved_models._requirements import attribute_features, fingerprint
+from jax2tf.saved_models.store.requirements import attribute_features, fingerprint
 
 RELEASES = [f"2.{minor}" for minor in range(15, 23)]
 TABLE = Path(__file__).parents[2] / "saved_models" / "_op_history.py"

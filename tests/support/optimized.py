@@ -9,9 +9,9 @@ import pytest
 import tensorflow as tf
 from tensorflow.python.util._pywrap_util_port import IsMklEnabled
 
-from jax2tf._dtypes import tensor_spec
-from jax2tf._interpreter import Program, Weight
-from jax2tf._sizes import Sizes
+from jax2tf._base.dtypes import tensor_spec
+from jax2tf._base.sizes import Sizes
+from jax2tf.primitives.emit.interpreter import Program, Weight
 
 v1 = tf.compat.v1
 

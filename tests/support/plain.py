@@ -4,9 +4,9 @@ import jax
 import numpy as np
 import tensorflow as tf
 
-from jax2tf._dtypes import tensor_spec
-from jax2tf._interpreter import Program
-from jax2tf._sizes import Sizes
+from jax2tf._base.dtypes import tensor_spec
+from jax2tf._base.sizes import Sizes
+from jax2tf.primitives.emit.interpreter import Program
 from tests.support.agreement import assert_same, to_numpy
 
 

@@ -1,0 +1,170 @@
+"""A TensorFlow model as a pure JAX function of its variables."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import tensorflow as tf
+
+from jax2tf._base.dtypes import is_differentiable
+from jax2tf._base.errors import ModelError, ShapeError
+from jax2tf._base.variables import SEED, draw_seed, from_operand, operand_type, to_operand
+
+from .api import call_with_state
+from .primitive import inferred_effect
+from .tracing.callee import Callee, as_array, flatten_arguments
+from .tracing.function import Function
+from .tracing.graphs import Kind
+from .tracing.transfer import eager_scope, to_array, to_tensor
+
+type Arrays = dict[str, jax.Array]
+SEED_NAME = "random_seed"
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Source:
+    """The TensorFlow side, which every copy of a model shares."""
+
+    tf_object: Any
+    callee: Callee
+    variables: dict[str, tf.Variable]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(eq=False, repr=False)
+class TfModel:
+    """What `load` and `from_tf` return. It is a pytree, with `params` and `state` as its leaves.
+
+    Attributes:
+      params: the trainable variables, by name.
+      state: the other variables, such as batch statistics, and a seed if the model draws numbers.
+    """
+
+    params: Arrays
+    state: Arrays
+    _source: _Source = dataclasses.field(metadata={"static": True})
+
+    @property
+    def tf_object(self) -> Any:
+        """The loaded or given TensorFlow object, whose variables `write_back` assigns to."""
+        return self._source.tf_object
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.apply(self.params, self.state, *args, **kwargs)[0]
+
+    def __repr__(self) -> str:
+        return f"TfModel(params={list(self.params)}, state={list(self.state)})"
+
+    def apply(
+        self, params: Mapping[str, Any], state: Mapping[str, Any], /, *args: Any, **kwargs: Any
+    ) -> tuple[Any, Arrays]:
+        """The outputs and the new state. TensorFlow's variables are neither read nor changed."""
+        arrays, layout = flatten_arguments(args, kwargs)
+        function, tree = self._source.callee.traced(layout, arrays)
+        names: dict[int | str, str] = {id(v): name for name, v in self._source.variables.items()}
+        names["seed"] = SEED_NAME
+        _check_covered(function, names, self.state)
+        values = self._checked({**state, **params})
+        read = lambda key: _required(values, names[key])
+        results, changes = call_with_state(function, arrays, read, _effect)
+        if assigned := [names[key] for key in changes if names[key] not in state]:
+            raise ModelError(
+                f"the model assigns to {assigned}, so they have to be in state, not in params."
+            )
+        return tree.unflatten(results), {**state, **{names[k]: v for k, v in changes.items()}}
+
+    def replace(self, params: Arrays | None = None, state: Arrays | None = None) -> TfModel:
+        """The same model with other values."""
+        params = self.params if params is None else params
+        return TfModel(dict(params), dict(self.state if state is None else state), self._source)
+
+    def write_back(self, params: Arrays | None = None, state: Arrays | None = None) -> None:
+        """Makes these values, or else the model's own, those of the model and of `tf_object`."""
+        updated = self.replace({**self.params, **(params or {})}, {**self.state, **(state or {})})
+        values = self._checked({**self.params, **self.state, **(state or {}), **(params or {})})
+        for name, variable in self._source.variables.items():
+            variable.assign(from_operand(to_tensor(values[name]), variable.dtype))
+        self.params, self.state = updated.params, updated.state
+
+    def _checked(self, values: Mapping[str, Any]) -> Arrays:
+        checked = {}
+        for name, value in values.items():
+            if name not in self._source.variables and name != SEED_NAME:
+                raise ModelError(f"the model has no variable '{name}'.")
+            variable = self._source.variables.get(name)
+            wanted = SEED if variable is None else operand_type(variable)
+            if jnp.shape(value) != wanted.shape:
+                raise ShapeError(
+                    f"'{name}' has shape {jnp.shape(value)}, but the model expects {wanted.shape}."
+                )
+            fits = isinstance(value, jax.Array) and value.dtype == wanted.dtype
+            checked[name] = value if fits else jnp.asarray(as_array(value), wanted.dtype)
+        return checked
+
+
+def make_model(
+    tf_object: Any,
+    fn: Callable[..., Any],
+    variables: Iterable[tuple[str, tf.Variable, bool]],
+    *,
+    random: bool,
+    fixed: bool,
+) -> TfModel:
+    """`variables` are (name, variable, trainable); of repeats, the first counts.
+
+    A `fixed` function, such as a loaded one, always traces to the same graph.
+    """
+    named: dict[str, tf.Variable] = {}
+    params: Arrays = {}
+    state: Arrays = {}
+    seen = set()
+    with eager_scope(), jax.ensure_compile_time_eval():
+        for base, variable, trainable in variables:
+            if id(variable) in seen or variable.dtype == tf.string:
+                continue
+            seen.add(id(variable))
+            name = _unused_name(base, named)
+            named[name] = variable
+            group = params if trainable and is_differentiable(variable.dtype) else state
+            group[name] = to_array(to_operand(variable.read_value()))
+        if random:
+            state[SEED_NAME] = to_array(draw_seed())
+    callee = Callee(fn, resources=_tables(tf_object), fixed=fixed)
+    return TfModel(params, state, _Source(tf_object, callee, named))
+
+
+def _unused_name(base: str, taken: Mapping[str, Any]) -> str:
+    candidates = itertools.chain([base], (f"{base}_{n}" for n in itertools.count(1)))
+    return next(name for name in candidates if name not in taken and name != SEED_NAME)
+
+
+def _tables(tf_object: Any) -> Sequence[Any]:
+    if not isinstance(tf_object, tf.__internal__.tracking.Trackable):
+        return ()
+    descendants = tf.train.TrackableView(tf_object).descendants()
+    return [d for d in descendants if isinstance(d, tf.saved_model.experimental.TrackableResource)]
+
+
+def _check_covered(function: Function, names: Mapping[Any, str], state: Arrays) -> None:
+    missing = [f"the variable '{v.name}'" for v in function.variables if id(v) not in names]
+    if function.is_random and SEED_NAME not in state:
+        missing.append("random numbers")
+    if missing:
+        raise ModelError(
+            f"this call uses {missing[0]}, which from_tf did not see. Give from_tf the specs of "
+            "the arguments, and keywords such as training=True."
+        )
+
+
+def _required(values: Arrays, name: str) -> jax.Array:
+    if name not in values:
+        raise ModelError(f"'{name}' is in neither params nor state.")
+    return values[name]
+
+
+def _effect(function: Function) -> Any:
+    """A model's own tables don't change, so only printing and the like count."""
+    return inferred_effect(function) if Kind.OPAQUE in function.summary.kinds else None

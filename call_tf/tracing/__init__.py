@@ -1,0 +1,1 @@
+"""The user's TensorFlow function as a graph of flat arguments, and running it."""

@@ -1,0 +1,96 @@
+"""Differentiation rules of the two primitives."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.interpreters import ad
+
+from jax2tf._base.dtypes import is_differentiable
+from jax2tf._compat.jax.primitives import set_linearization
+
+from ..primitive import call, call_p, tangent, tangent_p
+from ..state import explicit
+from ..tracing.function import Function
+from . import derivatives
+
+
+def _call_jvp(
+    primals: Sequence[Any], tangents: Sequence[Any], **params: Any
+) -> tuple[list[Any], list[Any]]:
+    results, residuals, linear = _linearize(*primals, **params)
+    return results, linear(residuals, tangents)
+
+
+def _linearize(
+    *primals: Any, function: Function, effect: Any, graph: bool
+) -> tuple[list[Any], list[Any], Callable[..., list[Any]]]:
+    """The results, the residuals, and the function from residuals and tangents to tangents."""
+    if function.repeatable or not function.summary.kinds:
+        repeated, state = function, []
+        results = call(function, primals, effect, graph)
+    else:
+        # The derivative has to see the variables and the draws of this very call, so they become
+        # residuals, and it is taken of a form of the function that has no effects.
+        repeated = explicit.repeated(function)
+        state = call(explicit.reader(function), [], effect) if explicit.read_only(function) else []
+        if function.summary.only_reads:
+            results = call(repeated, [*primals, *state], graph=graph)
+        else:
+            count = len(function.out_dtypes)
+            record = call(explicit.recorded(function), primals, effect, graph)
+            results, state = record[:count], [*state, *record[count:]]
+    linear = functools.partial(_tangents, repeated, list(map(jax.typeof, results)))
+    return results, [*primals, *state], linear
+
+
+def _tangent_jvp(
+    primals: Sequence[Any], tangents: Sequence[Any], **params: Any
+) -> tuple[list[Any], list[Any]]:
+    results = tangent_p.bind(*primals, **params)
+    return results, _tangents(params["forward"], list(map(jax.typeof, results)), primals, tangents)
+
+
+def _tangents(
+    function: Function, out_avals: Sequence[Any], primals: Sequence[Any], tangents: Sequence[Any]
+) -> list[Any]:
+    wrt = tuple(i for i, t in enumerate(tangents) if _is_nonzero(t))
+    outputs = tuple(
+        (i, aval.shape) for i, aval in enumerate(out_avals) if is_differentiable(aval.dtype)
+    )
+    found = {}
+    if wrt and outputs:
+        operands = [*primals, *(tangents[i] for i in wrt)]
+        found = dict(zip(dict(outputs), tangent(function, operands, wrt, outputs)))
+    return [
+        found[i] if i in found else ad.Zero(aval.to_tangent_aval())
+        for i, aval in enumerate(out_avals)
+    ]
+
+
+def _is_nonzero(value: Any) -> bool:
+    return not isinstance(value, ad.Zero) and jax.typeof(value).dtype != jax.dtypes.float0
+
+
+def _transpose(
+    cotangents: Sequence[Any], *args: Any, function: Function, wrt: Any, outputs: Any, **_: Any
+) -> list[Any]:
+    count = len(function.in_avals)
+    linear = tuple(i for i, arg in zip(wrt, args[count:]) if ad.is_undefined_primal(arg))
+    # An empty cotangent adds nothing, and some of TensorFlow's gradients fail on one.
+    given = {out: c for out, c in zip(outputs, cotangents) if _is_nonzero(c) and 0 not in out[1]}
+    if not given:
+        return [None] * len(args)
+    backward = derivatives.vjp(function, linear, tuple(given))
+    grads = dict(zip(linear, call(backward, [*args[:count], *given.values()])))
+    for i, arg in zip(wrt, args[count:]):
+        if i in grads and any(arg.aval.sharding.spec):  # results of the call are not sharded
+            grads[i] = jax.sharding.reshard(grads[i], arg.aval.sharding)
+    return [*[None] * count, *map(grads.get, wrt)]
+
+
+set_linearization(call_p, _linearize)
+ad.primitive_jvps[call_p] = _call_jvp
+ad.primitive_jvps[tangent_p] = _tangent_jvp
+ad.primitive_transposes[tangent_p] = _transpose

@@ -1,0 +1,364 @@
+"""A flat jaxpr as a differentiable function of tensors, on any back end."""
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import tensorflow as tf
+from jax.extend import core
+
+from jax2tf.primitives.emit.interpreter import Program
+
+from .._base.dtypes import assertion, is_key, is_narrower_than_a_byte, tensor_spec
+from .._base.embedded import embedded_functions, needs_graph
+from .._base.errors import ConversionError
+from .._base.jaxprs import first_callback, mentions_mesh, refuse_callbacks
+from .._base.sizes import Sizes
+from .._compat.jax.high_level import expanded
+from .._compat.tensorflow import tf_runtime
+from .._xla import Module, Shardings, Target, call_region
+from .derivatives import differentiable, jvp_jaxpr, vjp_jaxpr
+
+type Tensors = list[tf.Tensor]
+type Gradients = list[tf.Tensor | None]
+
+BACKENDS = ("xla", "tf", "auto")
+_NO_GRADIENT = (
+    "The jax2tf-converted function does not support gradients. "
+    "Use `with_gradient` parameter to enable gradients."
+)
+_NOT_SAVED = "The SavedModel does not hold a derivative of this order."
+_LEFT_BEHIND = (
+    "This copy of a graph does not hold the gradient of its converted JAX function. Save it with "
+    "tf.saved_model.SaveOptions(experimental_custom_gradients=True)."
+)
+# Every saved derivative holds its own copy of the function's constants, and a graph ends at 2 GB.
+_MAX_CONSTANT_BYTES_FOR_SECOND_ORDER = 2**26
+
+
+class Options(NamedTuple):
+    backend: str = "xla"
+    target: Target = Target()
+    with_gradient: bool = True
+    # Run eager calls with JAX's compiler, which unlike TensorFlow's frees what it compiled.
+    eager_in_jax: bool = False
+    saves_second_order: bool = True
+
+
+class Computation:
+    """Calling it gives the results with their derivatives; `emit` gives the bare ops.
+
+    The first `fixed` arguments have no derivatives.
+    """
+
+    def __init__(
+        self,
+        jaxpr: core.Jaxpr,
+        options: Options,
+        *,
+        name: str = "main",
+        shardings: Shardings | None = None,
+        order: int = 0,
+        fixed: int = 0,
+    ) -> None:
+        self.jaxpr = jaxpr
+        self._options = options
+        self._name = name
+        self._shardings = shardings or Shardings.of(jaxpr)
+        self._order = order  # how many times the user's function was differentiated to get this
+        self._fixed = fixed
+        self.varied_args = [index for index in differentiable(jaxpr.in_avals) if index >= fixed]
+        self._varied_results = differentiable(jaxpr.out_avals)
+        self._x64 = jax.config.jax_enable_x64  # type: ignore[attr-defined]
+        # Explicitly sharded values need a mesh around them, which JAX finds in the arguments.
+        meshes = [jax.sharding.get_abstract_mesh(), *(a.sharding.mesh for a in jaxpr.out_avals)]
+        self._mesh = next((mesh for mesh in meshes if mesh.explicit_axes), meshes[0])
+
+    def __call__(self, args: Sequence[tf.Tensor]) -> Tensors:
+        args = list(args)
+        is_eager = tf.executing_eagerly()
+        if is_eager and not tf_runtime.is_recording():
+            return self._execute(args)
+        if not is_eager:
+            args = [tf.identity(arg, f"jax2tf_arg_{index}") for index, arg in enumerate(args)]
+        with tf_runtime.paused_recording():
+            results = self._execute(args) if is_eager else self._emit_with_gradient(args)
+        tf_runtime.record_derivatives(
+            results,
+            args,
+            functools.partial(self._backward, None, args),
+            functools.partial(self._forward, args),
+        )
+        return results if is_eager else [tf.identity(result, "jax2tf_out") for result in results]
+
+    def emit(self, args: Sequence[tf.Tensor]) -> Tensors:
+        """Adds the ops to the current graph, with no gradient and no guard against one."""
+        backend, target = self._options.backend, self._options.target
+        self._refuse_what_the_graph_cannot_hold()
+        if self._is_one_module:
+            return self._module.call(args)
+        with self._as_traced():
+            fallback = None if backend == "tf" else functools.partial(call_region, target=target)
+            sizes = Sizes.solve(self.jaxpr.in_avals, args)
+            return self._program.emit(args, sizes, fallback=fallback)
+
+    def _refuse_what_the_graph_cannot_hold(self) -> None:
+        if tf_runtime.is_saving():
+            refuse_callbacks(self._expanded, "a SavedModel")
+        if not tf_runtime.is_compiling():
+            return
+        refuse_callbacks(self._expanded, "a function with jit_compile=True")
+        for aval in (*self.jaxpr.in_avals, *self.jaxpr.out_avals):
+            if is_narrower_than_a_byte(aval.dtype):
+                raise ConversionError(
+                    f"a function with jit_compile=True garbles {aval.dtype} arguments and results. "
+                    "Pass them as int8, and cast inside the JAX function."
+                )
+
+    @contextlib.contextmanager
+    def _as_traced(self) -> Iterator[None]:
+        """Lowering and differentiating come later, perhaps outside the caller's contexts."""
+        with jax.enable_x64(self._x64), contextlib.ExitStack() as stack:
+            if jax.sharding.get_abstract_mesh().empty:
+                stack.enter_context(jax.sharding.use_abstract_mesh(self._mesh))
+            yield
+
+    @functools.cached_property
+    def _expanded(self) -> core.Jaxpr:
+        with self._as_traced():
+            return expanded(self.jaxpr)
+
+    @functools.cached_property
+    def _is_one_module(self) -> bool:
+        """If not, even the XLA back end emits plain ops, around the calls that XLA cannot make."""
+        return self._options.backend == "xla" and not (
+            first_callback(self._expanded) or needs_graph(self._expanded)
+        )
+
+    @functools.cached_property
+    def _module(self) -> Module:
+        with self._as_traced():
+            return Module(
+                self.jaxpr, self._options.target, name=self._name, shardings=self._shardings
+            )
+
+    @functools.cached_property
+    def _program(self) -> Program:
+        return Program(self._expanded)
+
+    @functools.cached_property
+    def _execute(self) -> Callable[[Tensors], Tensors]:
+        """Runs the computation on eager tensors, unseen by gradient tapes."""
+        if self._options.eager_in_jax and self._suits_jax():
+            return self._jax_executor()
+        with tf_runtime.paused_recording():
+            if self._is_one_module:
+                return self._module.executor()
+            return tf_runtime.eager_executor(self._concrete(self.emit))
+
+    def _suits_jax(self) -> bool:
+        """Whether JAX takes and returns the same arrays as TensorFlow, and needs nothing else."""
+        avals = [*self.jaxpr.in_avals, *self.jaxpr.out_avals]
+        has_stand_ins = any(is_key(a.dtype) or a.dtype == jax.dtypes.float0 for a in avals)
+        is_sharded = not self._mesh.empty or mentions_mesh(self._expanded)
+        return not (has_stand_ins or is_sharded or any(embedded_functions(self._expanded)))
+
+    def _jax_executor(self) -> Callable[[Tensors], Tensors]:
+        # A closure over `self` would keep an evicted program until the next full collection.
+        jitted, x64 = jax.jit(core.jaxpr_as_fun(self.jaxpr)), self._x64
+
+        def execute(args: Tensors) -> Tensors:
+            with jax.enable_x64(x64):
+                return [tf.constant(np.asarray(x)) for x in jitted(*(a.numpy() for a in args))]
+
+        return execute
+
+    def _concrete(self, fn: Callable[[Tensors], Tensors]) -> Any:
+        function = tf.function(lambda *args: fn(list(args)), autograph=False)
+        return function.get_concrete_function(*map(tensor_spec, self.jaxpr.in_avals))
+
+    def _emit_with_gradient(self, args: Tensors) -> Tensors:
+        if not self._options.with_gradient and self._options.backend == "xla":
+            return _prevent_gradient(self.emit(args), _NO_GRADIENT)
+        if self._order and tf_runtime.is_in_saved_gradient():
+            return _prevent_gradient(self.emit(args), _NOT_SAVED)
+        return self.attach_gradient(
+            self.emit(args), args[self._fixed :], lambda: args[: self._fixed]
+        )
+
+    def attach_gradient(
+        self, results: Tensors, args: Tensors, fixed: Callable[[], Tensors]
+    ) -> Tensors:
+        """Gives JAX's gradient to `results`, however the graph computed them.
+
+        `fixed` makes the leading arguments, within the gradient, and `args` are the others.
+        """
+        if not results:
+            return results
+        saved_vjp = self._vjp_for_saving()
+
+        def backward(*cotangents: Any) -> Gradients:
+            return self._backward(saved_vjp, [*fixed(), *args], *cotangents)[self._fixed :]
+
+        return _with_gradient(results, args, backward)
+
+    @property
+    def varies(self) -> bool:
+        """Whether there is anything to differentiate."""
+        return bool(self.varied_args and self._varied_results)
+
+    def gradient_error(self) -> Exception | None:
+        """What stands in the way of a gradient, if anything does."""
+        if not self.varies:
+            return None
+        return self._saved_vjp if isinstance(self._saved_vjp, Exception) else None
+
+    def gradient_reads(self, index: int) -> bool:
+        """Whether the gradient, as plain ops, needs that argument."""
+        return index in self._read_by_gradient
+
+    @functools.cached_property
+    def _read_by_gradient(self) -> set[int]:
+        try:
+            with self._as_traced():
+                graph = self._vjp._program.graph
+        except Exception:  # `_backward` will meet it again, and store it in the model
+            return set()
+        readers = graph.readers()
+        return {index for index, value in enumerate(graph.inputs) if readers[value]}
+
+    @functools.cached_property
+    def _saved_vjp(self) -> Any:
+        """The gradient as a concrete function, or the error that tracing it raised."""
+        try:
+            return self._vjp._concrete(self._vjp)
+        except Exception as error:  # `_backward` will meet it again, and store it in the model
+            return error
+
+    def _vjp_for_saving(self) -> Callable[[Tensors], Tensors] | None:
+        """The gradient as a library function, so that a save keeps its gradient."""
+        options = self._options
+        if self._order or not (options.with_gradient and options.saves_second_order):
+            return None
+        if not (self.varies and tf_runtime.is_saving_gradients()):
+            return None
+        constant_bytes = sum(getattr(const, "nbytes", 0) for const in self.jaxpr.consts)
+        if constant_bytes > _MAX_CONSTANT_BYTES_FOR_SECOND_ORDER or self.gradient_error():
+            return None
+        function = self._saved_vjp
+        function.add_to_graph()
+        return lambda args: function(*args)
+
+    def _backward(
+        self, vjp: Callable[[Tensors], Tensors] | None, args: Tensors, *cotangents: Any
+    ) -> Gradients:
+        if tf_runtime.is_saving():
+            refuse_callbacks(self._expanded, "a SavedModel")
+        if not self.varies:
+            return [None] * len(args)
+        with tf.name_scope("jax2tf_vjp"):
+            try:
+                self._require_gradient()
+                dense = self._dense(args, cotangents, self.jaxpr.out_avals, self._varied_results)
+                gradients = (vjp or self._vjp)([*args, *dense])
+            except Exception as error:
+                # A save traces every gradient, wanted or not.
+                if not tf_runtime.is_saving():
+                    raise
+                gradients = _failing([args[index] for index in self.varied_args], error)
+        return _placed(gradients, self.varied_args, len(args))
+
+    def _forward(self, args: Tensors, *tangents: Any) -> Gradients:
+        self._require_gradient()
+        dense = self._dense(args, tangents, self.jaxpr.in_avals, self.varied_args)
+        results = self._jvp([*args, *dense])
+        return _placed(results, self._varied_results, len(self.jaxpr.out_avals))
+
+    def _require_gradient(self) -> None:
+        if not self._options.with_gradient:
+            raise LookupError(f"Gradient explicitly disabled. Reason: {_NO_GRADIENT}")
+
+    def _dense(
+        self, args: Tensors, tangents: Sequence[Any], avals: Sequence[Any], varied: Sequence[int]
+    ) -> Tensors:
+        """The (co)tangents at the positions `varied`, as tensors of their full shapes."""
+
+        def full(tangent: Any, aval: Any) -> tf.Tensor:
+            if type(tangent) is tf_runtime.EagerTensor:
+                return tangent
+            spec = tensor_spec(aval)
+            # It may be IndexedSlices. A loaded model passes a missing one with sizes of 1.
+            tangent = tf.convert_to_tensor(0 if tangent is None else tangent, spec.dtype)
+            if tangent.shape != spec.shape or not spec.shape.is_fully_defined():
+                shape = Sizes.solve(self.jaxpr.in_avals, args).shape(aval.shape)
+                tangent = tf.broadcast_to(tangent, shape)
+                tangent.set_shape(spec.shape)
+            return tangent
+
+        return [full(tangents[index], avals[index]) for index in varied]
+
+    @functools.cached_property
+    def _vjp(self) -> Computation:
+        return self._derivative("vjp", vjp_jaxpr, reverse=True)
+
+    @functools.cached_property
+    def _jvp(self) -> Computation:
+        return self._derivative("jvp", jvp_jaxpr, reverse=False)
+
+    def _derivative(self, kind: str, derive: Callable[..., Any], reverse: bool) -> Computation:
+        shardings = self._shardings
+        if shardings is not None:
+            given = tuple(shardings.arguments[index] for index in self.varied_args)
+            found = tuple(shardings.results[index] for index in self._varied_results)
+            if reverse:
+                given, found = found, given
+            shardings = Shardings((*shardings.arguments, *given), found)
+        with self._as_traced():
+            return Computation(
+                derive(self.jaxpr, self.varied_args),
+                self._options,
+                name=f"{self._name}_{kind}",
+                shardings=shardings,
+                order=self._order + 1,
+                fixed=self._fixed,
+            )
+
+
+def _with_gradient(results: Tensors, args: Tensors, backward: Callable[..., Any]) -> Tensors:
+    """Unlike PreventGradient, this leaves no op that ONNX's and TF.js's converters reject."""
+    # TensorFlow never forgets a custom gradient, so it gets no more than a weak reference.
+    tf_runtime.keep_with_graph(backward)
+    reference = weakref.ref(backward)
+
+    def gradient(*cotangents: Any) -> Any:
+        if (function := reference()) is None:
+            raise TypeError(_LEFT_BEHIND)
+        return function(*cotangents)
+
+    return list(tf.custom_gradient(lambda *_: (results, gradient))(*args))
+
+
+def _prevent_gradient(results: Tensors, message: str) -> Tensors:
+    return [tf.raw_ops.PreventGradient(input=result, message=message) for result in results]
+
+
+def _placed(values: Tensors, positions: Sequence[int], count: int) -> Gradients:
+    by_position = dict(zip(positions, values, strict=True))
+    return [by_position.get(index) for index in range(count)]
+
+
+def _failing(args: Tensors, error: Exception) -> Tensors:
+    """Gradients that raise `error` when they are run."""
+    message = f"this converted JAX function has no gradient: {first_line(error)}"
+    with tf.control_dependencies([assertion(False, message)]):
+        # XLA drops assertions, but it cannot make a number of this either.
+        value = tf.strings.to_number(message, name="the_JAX_function_has_no_gradient")
+        return [tf.fill(tf.shape(arg), tf.cast(value, arg.dtype)) for arg in args]
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]

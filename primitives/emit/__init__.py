@@ -1,0 +1,1 @@
+"""Turning the graph into TensorFlow ops: the interpreter, and what rules are written with."""

@@ -1,0 +1,115 @@
+"""Running a rule on what its TensorFlow ops lack: narrow numbers, PRNG keys and high ranks."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import tensorflow as tf
+
+from jax2tf._base.dtypes import is_key, physical_shape, to_tf
+
+from .context import Context
+from .tensors import broadcast, reshaped
+
+type Tensors = list[tf.Tensor]
+type Emit = Callable[[Context, Sequence[tf.Tensor]], Tensors]
+
+BOOL = (tf.bool,)
+HALF = (tf.float16, tf.bfloat16)
+_NOT_IN_LITE = (*HALF, tf.int8, tf.int16, tf.uint8, tf.uint16, tf.uint32)
+
+
+def is_storage_only(dtype: tf.DType) -> bool:
+    """Whether TensorFlow can only hold and cast this type, as with float8 and int4."""
+    return dtype.name.startswith(("float8", "float4")) or dtype.name.endswith(("int4", "int2"))
+
+
+def kept_from_xla(x: tf.Tensor) -> tf.Tensor:
+    """Makes `jit_compile=True` fail on an argument or a result that it would garble.
+
+    XLA packs narrow integers into bytes, and TensorFlow does not. XLA lacks this identity op.
+    """
+    if not x.dtype.name.endswith(("int4", "int2")):
+        return x
+    return tf.raw_ops.DebugGradientIdentity(input=x, name="jit_compile_needs_8_bits_or_more")
+
+
+def wider(dtype: tf.DType) -> tf.DType:
+    """A type with kernels everywhere that holds every value of `dtype`."""
+    if "float" in dtype.name:
+        return tf.float32
+    return tf.int64 if dtype == tf.uint32 else tf.int32
+
+
+def run_widened(
+    emit: Emit, ctx: Context, operands: Sequence[tf.Tensor], missing: Collection[tf.DType]
+) -> Tensors:
+    """Computes in a wider type wherever the equation has a `missing` or unsupported one."""
+
+    def widen(aval: Any) -> Any:
+        dtype = to_tf(aval.dtype)
+        if dtype in missing or is_storage_only(dtype) or (ctx.lite and dtype in _NOT_IN_LITE):
+            return jax.core.ShapedArray(aval.shape, np.dtype(wider(dtype).as_numpy_dtype))
+        return aval
+
+    in_avals, out_avals = list(map(widen, ctx.in_avals)), list(map(widen, ctx.out_avals))
+    constants = {
+        i: value if in_avals[i] is ctx.in_avals[i] else value.astype(in_avals[i].dtype)
+        for i, value in ctx.constants.items()
+    }
+    wide = dataclasses.replace(ctx, in_avals=in_avals, out_avals=out_avals, constants=constants)
+    # A rule that is written in JAX would narrow int64 again.
+    needs_64_bits = any(aval.dtype == np.int64 for aval in (*in_avals, *out_avals))
+    with jax.enable_x64(needs_64_bits or jax.config.jax_enable_x64):
+        return _cast_all(emit(wide, _cast_all(operands, in_avals)), ctx.out_avals)
+
+
+def _cast_all(tensors: Sequence[tf.Tensor], avals: Sequence[Any]) -> Tensors:
+    return [tf.cast(x, to_tf(aval.dtype)) for x, aval in zip(tensors, avals, strict=True)]
+
+
+def run_on_key_words(emit: Emit, ctx: Context, operands: Sequence[tf.Tensor]) -> Tensors:
+    """Moves PRNG keys by moving each of their uint32 words in the same way."""
+    words = {
+        i: [operands[i][..., word] for word in range(operands[i].shape[-1])]
+        for i, aval in enumerate(ctx.in_avals)
+        if is_key(aval.dtype)
+    }
+
+    def one_word(aval: Any) -> Any:
+        return jax.core.ShapedArray(aval.shape, np.dtype("uint32")) if is_key(aval.dtype) else aval
+
+    word_ctx = dataclasses.replace(
+        ctx,
+        in_avals=list(map(one_word, ctx.in_avals)),
+        out_avals=list(map(one_word, ctx.out_avals)),
+        constants={i: value for i, value in ctx.constants.items() if i not in words},
+    )
+    results = [
+        emit(word_ctx, [dict(zip(words, chosen)).get(i, x) for i, x in enumerate(operands)])
+        for chosen in zip(*words.values())
+    ]
+    return [tf.stack(parts, axis=-1) for parts in zip(*results)]
+
+
+def run_flat(emit: Emit, ctx: Context, operands: Sequence[tf.Tensor]) -> Tensors:
+    """Runs an elementwise rule on vectors, for ranks at which kernels can't broadcast."""
+    shape = ctx.out_aval.shape
+
+    def vector(aval: Any) -> Any:
+        return jax.core.ShapedArray((math.prod(shape),), aval.dtype) if aval.shape else aval
+
+    def flatten(x: tf.Tensor, aval: Any) -> tf.Tensor:
+        whole = physical_shape(jax.core.ShapedArray(shape, aval.dtype))
+        x = broadcast(ctx, x, physical_shape(aval), whole)
+        return reshaped(ctx, x, physical_shape(vector(aval)))
+
+    flat = dataclasses.replace(
+        ctx, in_avals=list(map(vector, ctx.in_avals)), out_avals=list(map(vector, ctx.out_avals))
+    )
+    vectors = [flatten(x, aval) if aval.shape else x for x, aval in zip(operands, ctx.in_avals)]
+    results = zip(emit(flat, vectors), ctx.out_avals)
+    return [reshaped(ctx, x, physical_shape(aval)) for x, aval in results]

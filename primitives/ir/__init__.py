@@ -1,0 +1,1 @@
+"""A jaxpr as a graph that passes can read and edit. It knows no TensorFlow."""

@@ -1,0 +1,79 @@
+"""Running a graph's node in JAX, to fold it or to hand it to XLA."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..emit.registry import is_elementwise
+from .graph import Node
+
+# NumPy spares a compilation for each shape, and a copy of each weight that is only rearranged.
+_REARRANGEMENTS = ("transpose", "reshape", "broadcast_in_dim", "concatenate", "slice")
+_FLOAT_ARITHMETIC: dict[str, Callable[..., np.ndarray]] = {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "div": np.divide,
+    "neg": np.negative,
+    "sqrt": np.sqrt,
+    "rsqrt": lambda x: 1 / np.sqrt(x),
+}
+_FOLDABLE = frozenset(
+    {"split", "unstack", "stack", "rev", "pad", "gather", "dot_general", "cumsum"}
+    | {"reduce_sum", "reduce_max", "reduce_min", "reduce_prod"}
+)
+
+
+def _rearrange(node: Node, x: np.ndarray, *more: np.ndarray) -> np.ndarray:
+    if node.op == "transpose":
+        return x.transpose(node.params["permutation"])
+    if node.op == "reshape":
+        return x.transpose(node.params["dimensions"] or range(x.ndim)).reshape(node.output.shape)
+    if node.op == "concatenate":
+        return np.concatenate([x, *more], node.params["dimension"])
+    if node.op == "slice":
+        starts, limits = node.params["start_indices"], node.params["limit_indices"]
+        return x[tuple(map(slice, starts, limits, node.params["strides"] or [1] * x.ndim))]
+    padded = x.reshape(x.shape + (1,) * (node.output.ndim - x.ndim))
+    aligned = np.moveaxis(padded, range(x.ndim), node.params["broadcast_dimensions"])
+    return np.broadcast_to(aligned, node.output.shape)
+
+
+def bind(node: Node, *args: Any) -> list[Any]:
+    """Applies the node's primitive to JAX values."""
+    assert node.primitive is not None
+    if is_elementwise(node.op):  # rewrites leave out broadcasts that JAX wants spelled out
+        args = tuple(jnp.broadcast_to(arg, node.output.shape) for arg in args)
+    result = node.primitive.bind(*args, **node.primitive.get_bind_params(node.params))
+    return list(result) if node.primitive.multiple_results else [result]
+
+
+def can_evaluate(node: Node) -> bool:
+    """Whether the node is a pure function of plain arrays of known shapes."""
+    return (
+        node.primitive is not None
+        and not node.has_effects
+        and (is_elementwise(node.op) or node.op in _REARRANGEMENTS or node.op in _FOLDABLE)
+        and all(
+            isinstance(value.dtype, np.dtype)
+            and value.dtype != jax.dtypes.float0
+            and not any(map(jax.export.is_symbolic_dim, value.shape))
+            for value in (*node.inputs, *node.outputs)
+        )
+    )
+
+
+def evaluate(node: Node, args: Sequence[np.ndarray]) -> list[np.ndarray]:
+    if node.op in _REARRANGEMENTS:
+        return [_rearrange(node, *args)]
+    if node.op in _FLOAT_ARITHMETIC and all(
+        value.dtype == np.float32 for value in (*node.inputs, node.output)
+    ):
+        with np.errstate(all="ignore"):
+            return [np.asarray(_FLOAT_ARITHMETIC[node.op](*args))]
+    wide = any(value.dtype.itemsize == 8 for value in (*node.inputs, *node.outputs))
+    with jax.ensure_compile_time_eval(), jax.enable_x64(wide or jax.config.jax_enable_x64):
+        return [np.asarray(result) for result in bind(node, *args)]

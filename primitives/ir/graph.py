@@ -1,0 +1,193 @@
+"""A jaxpr with its calls inlined, in a form that rewrites can edit.
+
+Loop bodies and branches are nested graphs that refer to outer values directly, so a pattern sees
+through a loop's boundary, and moving a node out of a loop needs no change to its operands.
+"""
+
+import collections
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.extend import core
+
+from jax2tf._base.dtypes import is_key
+from jax2tf._base.jaxprs import CALLS
+from jax2tf._compat.jax.jaxprs import scan_counts
+
+CONTROL_FLOW = ("cond", "scan", "while")
+
+
+class Site(NamedTuple):
+    """Where a node comes from: its equation and then the calls around it, and its name scope."""
+
+    equations: tuple[core.JaxprEqn, ...] = ()
+    scope: str = ""
+
+    def enter(self, eqn: core.JaxprEqn) -> Site:
+        scope = "/".join(filter(None, (self.scope, str(eqn.source_info.name_stack))))
+        return Site((eqn, *self.equations), scope)
+
+
+_TOP = Site()
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Value:
+    aval: Any
+    node: Node | None = None
+    constant: np.ndarray | None = None
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        return self.aval.shape
+
+    @property
+    def dtype(self) -> Any:
+        return self.aval.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.aval.shape)
+
+    @property
+    def known_size(self) -> int:
+        """The number of elements if every symbolic size were 1."""
+        return math.prod(size for size in self.shape if not jax.export.is_symbolic_dim(size))
+
+    @property
+    def op(self) -> str | None:
+        return self.node.op if self.node else None
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Node:
+    """One equation, or a fused group of them (which has no `primitive`)."""
+
+    op: str
+    primitive: core.Primitive | None
+    inputs: list[Value]
+    params: dict[str, Any]
+    site: Site
+    has_effects: bool = False
+    bodies: list[Graph] = dataclasses.field(default_factory=list)
+    outputs: list[Value] = dataclasses.field(default_factory=list)
+
+    @property
+    def output(self) -> Value:
+        return self.outputs[0]
+
+    def produce(self, avals: Sequence[Any]) -> list[Value]:
+        self.outputs = [Value(aval, self) for aval in avals]
+        return self.outputs
+
+    def reads(self) -> Iterator[Value]:
+        """The operands, and everything that the bodies read or return."""
+        yield from self.inputs
+        for body in self.bodies:
+            yield from body.outputs
+            for node in body.nodes:
+                yield from node.reads()
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Graph:
+    inputs: list[Value]
+    nodes: list[Node]
+    outputs: list[Value]
+
+    def walk(self) -> Iterator[Node]:
+        for node in self.nodes:
+            for body in node.bodies:
+                yield from body.walk()
+            yield node
+
+    def readers(self) -> dict[Value, list[Node | None]]:
+        """The nodes that read each value, with None for each graph that returns it."""
+        found: dict[Value, list[Node | None]] = collections.defaultdict(list)
+        for node in self.walk():
+            for value in node.inputs:
+                found[value].append(node)
+        for graph in (self, *(body for node in self.walk() for body in node.bodies)):
+            for value in graph.outputs:
+                found[value].append(None)
+        return found
+
+
+def constant(array: Any, aval: Any = None) -> Value:
+    if aval is None:
+        aval = jax.core.ShapedArray(array.shape, array.dtype)
+    if is_key(aval.dtype):
+        with jax.ensure_compile_time_eval():
+            return Value(aval, constant=np.asarray(jax.random.key_data(array)))
+    return Value(aval, constant=np.asarray(array, aval.dtype))
+
+
+def from_jaxpr(jaxpr: Any, captured: Sequence[Value] = (), site: Site = _TOP) -> Graph:
+    """The graph of a jaxpr whose leading arguments are the outer values `captured`."""
+    inputs = [Value(var.aval) for var in jaxpr.invars[len(captured) :]]
+    nodes: list[Node] = []
+    return Graph(inputs, nodes, inline(jaxpr, [*captured, *inputs], nodes, site))
+
+
+def inline(jaxpr: Any, args: Sequence[Value], nodes: list[Node], site: Site = _TOP) -> list[Value]:
+    """Appends the jaxpr's equations to `nodes`, and returns its results."""
+    values = {var: constant(c, var.aval) for var, c in zip(jaxpr.constvars, jaxpr.consts)}
+    values.update(zip(jaxpr.invars, args, strict=True))
+
+    def read(atom: Any) -> Value:
+        return constant(atom.val, atom.aval) if isinstance(atom, core.Literal) else values[atom]
+
+    for eqn in jaxpr.eqns:
+        results = _add_equation(eqn, [read(atom) for atom in eqn.invars], nodes, site.enter(eqn))
+        values.update(zip(eqn.outvars, results, strict=True))
+    return [read(atom) for atom in jaxpr.outvars]
+
+
+def _add_equation(
+    eqn: core.JaxprEqn, inputs: list[Value], nodes: list[Node], site: Site
+) -> list[Value]:
+    name, params = eqn.primitive.name, eqn.params
+    if CALLS.get(name) in params:
+        return inline(params[CALLS[name]], inputs, nodes, site)
+    if name == "shard_map" and params["mesh"].size == 1:
+        return inline(params["jaxpr"], inputs, nodes, site)
+    if name == "platform_index":
+        return [constant(_cpu_branch(params["platforms"]), eqn.outvars[0].aval)]
+    if name == "cond" and inputs[0].constant is not None:
+        return inline(params["branches"][int(inputs[0].constant)], inputs[1:], nodes, site)
+
+    node = Node(name, eqn.primitive, inputs, dict(params), site, bool(eqn.effects))
+    if name in CONTROL_FLOW:
+        _nest_bodies(node)
+    nodes.append(node)
+    return node.produce([var.aval for var in eqn.outvars])
+
+
+def _cpu_branch(platforms: Sequence[Sequence[str] | None]) -> int:
+    return next(i for i, names in enumerate(platforms) if names is None or "cpu" in names)
+
+
+def _nest_bodies(node: Node) -> None:
+    """Turns jaxpr parameters into bodies, and keeps only the operands that vary between calls."""
+    inputs, params, site = node.inputs, node.params, node.site
+    node.primitive, node.params = None, {}
+    if node.op == "cond":
+        node.inputs = inputs[:1]
+        node.bodies = [from_jaxpr(branch, inputs[1:], site) for branch in params["branches"]]
+    elif node.op == "while":
+        split = params["cond_nconsts"]
+        end = split + params["body_nconsts"]
+        node.inputs = inputs[end:]
+        node.bodies = [
+            from_jaxpr(params["cond_jaxpr"], inputs[:split], site),
+            from_jaxpr(params["body_jaxpr"], inputs[split:end], site),
+        ]
+    else:
+        consts, carried = scan_counts(params)
+        node.inputs = inputs[consts:]
+        node.bodies = [from_jaxpr(params["jaxpr"], inputs[:consts], site)]
+        node.params = {"carried": carried, "length": params["length"], "reverse": params["reverse"]}

@@ -1,0 +1,1 @@
+"""Passes that recognize a layer, however it is written."""

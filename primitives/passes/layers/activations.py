@@ -1,0 +1,75 @@
+"""Gelu and hard swish, however they are written, in the spelling that Grappler fuses.
+
+Each is `outer(x, f(inner(x)))` for polynomials `outer` and `inner`, so comparing coefficients
+proves the match.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import tensorflow as tf
+
+from jax2tf._compat.tensorflow.grappler import pin
+
+from ...emit.context import Context
+from ...emit.registry import rule
+from ...ir.algebra import Polynomial, ancestors, equal, expand, term
+from ...ir.editor import Editor
+from ...ir.graph import Node, Value
+
+_ROOT_HALF = math.sqrt(0.5)
+_TANH_SCALE = math.sqrt(2 / math.pi)
+
+
+def _forms(x: Value, f: Value, params: Any) -> Iterator[tuple[str, Polynomial, Polynomial]]:
+    """The activations that could be built on `f`, with their inner and outer polynomials."""
+    half_sum = {term(x): 0.5, term(x, f): 0.5}
+    if f.op == "erf":
+        yield "fused.gelu", {term(x): _ROOT_HALF}, half_sum
+    elif f.op == "erfc":
+        yield "fused.gelu", {term(x): -_ROOT_HALF}, {term(x, f): 0.5}
+    elif f.op == "tanh":
+        cubic = {term(x): _TANH_SCALE, term(x, x, x): 0.044715 * _TANH_SCALE}
+        yield "fused.tanh_gelu", cubic, half_sum
+    elif params == {"low": 0, "high": 6}:
+        yield "fused.hard_swish", {term(x): 1, term(): 3}, {term(x, f): 1 / 6}
+
+
+def activation(edit: Editor, node: Node) -> Value | None:
+    if node.op not in ("mul", "div") or node.output.dtype != "float32":
+        return None
+    for f in ancestors(node.output):
+        if not f.node or f.op not in ("erf", "erfc", "tanh", "fused.clip"):
+            continue
+        argument = f.node.inputs[0]
+        for x in ancestors(argument):
+            for op, inner, outer in _forms(x, f, f.node.params):
+                if (
+                    x.shape == node.output.shape
+                    and equal(expand(argument, {x}), inner)
+                    and equal(expand(node.output, {x, f}), outer)
+                ):
+                    return edit.fused(op, [x])
+    return None
+
+
+@rule("fused.gelu", elementwise=True)
+def _gelu(ctx: Context, x: tf.Tensor, *, summed: bool = False) -> tf.Tensor:
+    erf = tf.math.erf(x * _ROOT_HALF)
+    # oneDNN's fused form turns an infinity into NaN.
+    return 0.5 * x * (1.0 + (erf if summed or ctx.lite else pin(tf.identity(erf))))
+
+
+@rule("fused.tanh_gelu", elementwise=True)
+def _tanh_gelu(ctx: Context, x: tf.Tensor) -> tf.Tensor:
+    return tf.nn.gelu(x, approximate=True)
+
+
+@rule("fused.hard_swish", elementwise=True)
+def _hard_swish(ctx: Context, x: tf.Tensor) -> tf.Tensor:
+    # Relu6 is safe here: the product with x restores a NaN that it drops.
+    return x * tf.nn.relu6(x + 3.0) * (1 / 6)
+
+
+PATTERNS = (activation,)

@@ -1,0 +1,1 @@
+"""Passes for what TFLite has as one op, or lacks."""

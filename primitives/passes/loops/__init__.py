@@ -1,0 +1,1 @@
+"""Passes that take work out of a loop's body."""

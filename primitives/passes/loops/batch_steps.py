@@ -1,0 +1,66 @@
+"""scan(lambda c, x: f(c, x @ w), xs) -> scan(f, xs @ w).
+
+A recurrent layer's input projection does not depend on the carry, so one large product before the
+loop can do the work of a small one in every step.
+"""
+
+import functools
+
+import jax
+
+from ...emit.context import trace
+from ...ir.editor import is_plain
+from ...ir.evaluate import bind
+from ...ir.graph import Graph, Node, Value, inline
+
+_VIEWS = ("reshape", "transpose", "convert_element_type")
+_MAX_GROWTH = 16  # all the steps' products are held at once, so bound their size by the input's
+
+
+def batch_steps(graph: Graph) -> None:
+    nodes: list[Node] = []
+    for node in graph.nodes:
+        for body in node.bodies:
+            batch_steps(body)
+        if node.op == "scan":
+            _move_products(node, nodes)
+        nodes.append(node)
+    graph.nodes = nodes
+
+
+def _move_products(scan: Node, before: list[Node]) -> None:
+    (body,), carried = scan.bodies, scan.params["carried"]
+    sequences = dict(zip(body.inputs[carried:], scan.inputs[carried:]))
+    varying = {*body.inputs, *(value for node in body.nodes for value in node.outputs)}
+
+    def whole_sequence(value: Value) -> Value:
+        if value not in sequences:
+            assert value.node
+            axes = [0 if operand in varying else None for operand in value.node.inputs]
+            operands = [whole_sequence(v) if v in varying else v for v in value.node.inputs]
+            batched = jax.vmap(functools.partial(bind, value.node), axes)
+            jaxpr, _ = trace(batched, [operand.aval for operand in operands])
+            (sequences[value],) = inline(jaxpr, operands, before, value.node.site)
+        return sequences[value]
+
+    def is_input(value: Value) -> bool:
+        node = value.node
+        return value in sequences or bool(
+            node and node.op in _VIEWS and is_plain(node) and is_input(node.inputs[0])
+        )
+
+    for node in list(body.nodes):
+        operands = [value for value in node.inputs if value in varying]
+        if node.op != "dot_general" or len(operands) != 1 or not is_input(operands[0]):
+            continue
+        if _is_compact(node, operands[0]):
+            scan.inputs.append(whole_sequence(node.output))
+            body.inputs.append(node.output)
+            body.nodes.remove(node)
+            node.output.node = None
+
+
+def _is_compact(product: Node, operand: Value) -> bool:
+    symbolic = {d for d in product.output.shape if not isinstance(d, int)}
+    growth_is_bounded = product.output.known_size <= _MAX_GROWTH * operand.known_size
+    return symbolic <= set(operand.shape) and growth_is_bounded

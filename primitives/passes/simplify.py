@@ -1,0 +1,156 @@
+"""Removes what does nothing, computes small constants, and gives each view one spelling.
+
+Other patterns can then expect a change of rank to be a `reshape`, and a chain of reshapes or of
+transposes to be one node.
+"""
+
+import math
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+from jax import lax
+
+from ..ir.editor import Editor, producer, scalar_of
+from ..ir.evaluate import can_evaluate, evaluate
+from ..ir.graph import Node, Value, constant
+
+_IDENTITIES = frozenset(
+    {"copy", "stop_gradient", "name", "device_put", "sharding_constraint", "reshard", "stage"}
+)
+_SMALL = 64  # elements; Grappler folds larger constants when it loads the graph
+
+
+def drop_identity(edit: Editor, node: Node) -> Sequence[Value] | None:
+    if node.op in _IDENTITIES:
+        return node.inputs
+    if node.op == "convert_element_type" and node.inputs[0].dtype == node.output.dtype:
+        return node.inputs
+    if node.op in ("reshape", "broadcast_in_dim", "slice", "concatenate"):
+        reorders = node.params.get("dimensions") or not _is_sorted(node, "broadcast_dimensions")
+        if len(node.inputs) == 1 and node.inputs[0].shape == node.output.shape and not reorders:
+            return node.inputs
+    return None
+
+
+def _is_sorted(node: Node, parameter: str) -> bool:
+    axes = list(node.params.get(parameter, ()))
+    return axes == sorted(axes)
+
+
+def fold_small_constants(edit: Editor, node: Node) -> list[Value] | None:
+    arrays = [value.constant for value in node.inputs if value.constant is not None]
+    if not arrays or len(arrays) < len(node.inputs) or not can_evaluate(node):
+        return None
+    if any(math.prod(value.shape) > _SMALL for value in node.outputs):
+        return None
+    if node.op == "broadcast_in_dim" and not (
+        node.output.ndim == 1 and arrays[0].dtype.kind == "i"
+    ):
+        return None  # index vectors are worth knowing; other broadcasts are better left lazy
+    return [constant(a, value.aval) for a, value in zip(evaluate(node, arrays), node.outputs)]
+
+
+def drop_neutral_operand(edit: Editor, node: Node) -> Value | None:
+    """x * 1, x / 1, max(x, -inf), and a select whose choice is known."""
+    if node.op == "select_n" and (choice := scalar_of(node.inputs[0])) is not None:
+        cases = node.inputs[1:]
+        return (
+            edit.broadcast(cases[choice], node.output.shape) if 0 <= choice < len(cases) else None
+        )
+    neutral = {"mul": 1, "div": 1, "max": -math.inf, "min": math.inf}.get(node.op)
+    if neutral is None or not jnp.issubdtype(node.output.dtype, jnp.floating):
+        return None
+    a, b = node.inputs
+    for kept, other in [(a, b)] if node.op == "div" else [(a, b), (b, a)]:
+        if scalar_of(other) == neutral and kept.dtype == node.output.dtype:
+            return edit.broadcast(kept, node.output.shape)
+    return None
+
+
+def square(edit: Editor, node: Node) -> Value | None:
+    if node.op not in ("integer_pow", "pow") or node.output.dtype not in ("float32", "float64"):
+        return None
+    x = node.inputs[0]
+    exponent = node.params["y"] if node.op == "integer_pow" else scalar_of(node.inputs[1])
+    if exponent != 2 or x.shape != node.output.shape:
+        return None
+    return edit.arithmetic(lax.mul_p, x, x)
+
+
+def merge_reshapes(edit: Editor, node: Node) -> Value | None:
+    if node.op == "squeeze":
+        return edit.reshape(node.inputs[0], node.output.shape)
+    if node.op != "reshape":
+        return None
+    (x,) = node.inputs
+    if node.params["dimensions"] is not None:
+        return edit.reshape(edit.transpose(x, node.params["dimensions"]), node.output.shape)
+    inner = producer(x, "reshape")
+    return edit.reshape(inner.inputs[0], node.output.shape) if inner else None
+
+
+def merge_transposes(edit: Editor, node: Node) -> Value | None:
+    if node.op != "transpose":
+        return None
+    (x,), order = node.inputs, node.params["permutation"]
+    if list(order) == sorted(order):
+        return x
+    inner = producer(x, "transpose")
+    if not inner:
+        return None
+    return edit.transpose(inner.inputs[0], [inner.params["permutation"][i] for i in order])
+
+
+def cancel_reversals(edit: Editor, node: Node) -> Value | None:
+    inner = producer(node.inputs[0], "rev") if node.op == "rev" else None
+    return inner.inputs[0] if inner and inner.params == node.params else None
+
+
+def transpose_of_unit_axes(edit: Editor, node: Node) -> Value | None:
+    """Moving only axes of size 1 moves no data."""
+    if node.op != "transpose":
+        return None
+    moved = [i for i in node.params["permutation"] if node.inputs[0].shape[i] != 1]
+    return edit.reshape(node.inputs[0], node.output.shape) if moved == sorted(moved) else None
+
+
+def split_broadcast(edit: Editor, node: Node) -> Value | None:
+    """broadcast_in_dim(x) -> stretch(reshape(x)), since the stretch can often be left out."""
+    if node.op != "broadcast_in_dim" or not _is_sorted(node, "broadcast_dimensions"):
+        return None
+    x, shape = node.inputs[0], node.output.shape
+    if inner := producer(x, "broadcast_in_dim"):
+        source = inner.inputs[0]
+        if source.ndim == 0 or source.ndim == len(shape) == x.ndim:
+            return edit.broadcast(source, shape)
+    if x.ndim in (0, len(shape)):
+        return None
+    sizes = dict(zip(node.params["broadcast_dimensions"], x.shape))
+    return edit.broadcast(edit.reshape(x, [sizes.get(i, 1) for i in range(len(shape))]), shape)
+
+
+def constant_index(edit: Editor, node: Node) -> Value | None:
+    """x[:, 0] is a gather when a size is symbolic; a slice is faster."""
+    if node.op != "gather" or node.inputs[1].ndim != 1 or node.inputs[1].constant is None:
+        return None
+    x, sizes = node.inputs[0], node.params["slice_sizes"]
+    given = dict(zip(node.params["dimension_numbers"].start_index_map, node.inputs[1].constant))
+    if not all(isinstance(size, int) for i in given for size in (x.shape[i], sizes[i])):
+        return None
+    if not all(0 <= start <= x.shape[i] - sizes[i] for i, start in given.items()):
+        return None
+    starts = [int(given.get(i, 0)) for i in range(x.ndim)]
+    return edit.reshape(edit.slice(x, starts, sizes), node.output.shape)
+
+
+PATTERNS = (
+    drop_identity,
+    split_broadcast,
+    merge_reshapes,
+    merge_transposes,
+    cancel_reversals,
+    fold_small_constants,
+    drop_neutral_operand,
+    square,
+    constant_index,
+)

@@ -1,0 +1,1 @@
+"""Passes that move work into frozen weights, or store those in another form."""

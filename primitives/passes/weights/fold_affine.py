@@ -1,0 +1,88 @@
+"""(conv(x, w) + b) * s + t -> conv(x, w * s) + (b * s + t), and the same for matrix products.
+
+With frozen weights the new kernel and bias are computed at export, so an inference batch norm or
+an attention scale costs nothing. The bias then becomes a BiasAdd, which Grappler fuses.
+"""
+
+import numpy as np
+import tensorflow as tf
+from jax import lax
+
+from ...emit.context import Context
+from ...emit.registry import rule
+from ...ir.editor import Editor, producer
+from ...ir.graph import Node, Value
+
+
+def _output_axis(y: Value) -> int | None:
+    """The axis of the weights that becomes y's last, if y is a convolution or a 2-D product."""
+    if conv := producer(y, "conv_general_dilated"):
+        numbers = conv.params["dimension_numbers"]
+        return numbers.rhs_spec[0] if numbers.out_spec[1] == y.ndim - 1 else None
+    if (dot := producer(y, "dot_general")) and [v.ndim for v in (*dot.inputs, y)] == [2, 2, 2]:
+        (_, summed), (batch, _) = dot.params["dimension_numbers"]
+        return None if batch else 1 - summed[0]
+    return None
+
+
+def _is_per_channel(value: Value, y: Value) -> bool:
+    return all(size == 1 for size in value.shape[:-1]) and value.dtype == y.dtype
+
+
+def _split_bias(edit: Editor, y: Value) -> tuple[Value, Value | None]:
+    if addition := producer(y, "add"):
+        product, bias = addition.inputs
+        if _is_per_channel(bias, y) and edit.is_fixed(bias) and product.shape == y.shape:
+            return product, bias
+    return y, None
+
+
+def fold(edit: Editor, node: Node) -> Value | None:
+    if node.op not in ("add", "sub", "mul", "div") or node.output.dtype != "float32":
+        return None
+    y, other = node.inputs
+    if edit.is_fixed(y) and node.op in ("add", "mul"):
+        y, other = other, y
+    product, bias = _split_bias(edit, y)
+    axis = _output_axis(product)
+    if axis is None or y.shape != node.output.shape or edit.is_shared(y) or edit.is_shared(product):
+        return None
+    if not edit.is_fixed(other) or not _is_per_channel(other, y):
+        return None
+    assert node.primitive and product.node
+
+    if node.op in ("add", "sub"):
+        if bias:
+            return edit.arithmetic(lax.add_p, product, edit.arithmetic(node.primitive, bias, other))
+        shift = edit.arithmetic(lax.neg_p, other) if node.op == "sub" else other
+        return None if node.inputs == [y, shift] else edit.arithmetic(lax.add_p, y, shift)
+
+    x, weights = product.node.inputs
+    if not edit.is_own_weight(weights) or weights.dtype != y.dtype:
+        return None
+    if (
+        other.constant is not None
+        and not (np.isfinite(other.constant) & (other.constant != 0)).all()
+    ):
+        return None
+    channels = other.shape[-1] if other.ndim else 1
+    scale = edit.reshape(other, [channels if i == axis else 1 for i in range(weights.ndim)])
+    scaled = edit.copy(product.node, [x, edit.arithmetic(node.primitive, weights, scale)], y.shape)
+    if not bias:
+        return scaled
+    return edit.arithmetic(lax.add_p, scaled, edit.arithmetic(node.primitive, bias, other))
+
+
+def bias_add(edit: Editor, node: Node) -> Value | None:
+    if node.op != "add" or node.output.dtype != "float32":
+        return None
+    for y, bias in (node.inputs, node.inputs[::-1]):
+        fits = _is_per_channel(bias, y) and bias.shape[-1:] == y.shape[-1:]
+        if fits and _output_axis(y) is not None and _output_axis(bias) is None:
+            return edit.fused("fused.bias_add", [y, edit.reshape(bias, y.shape[-1:])])
+    return None
+
+
+@rule("fused.bias_add")
+def _bias_add(ctx: Context, y: tf.Tensor, bias: tf.Tensor) -> tf.Tensor:
+    return tf.nn.bias_add(y, bias)

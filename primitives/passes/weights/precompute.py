@@ -1,0 +1,86 @@
+"""Computing ahead of time whatever depends on frozen weights alone."""
+
+import collections
+import dataclasses
+import math
+from collections.abc import Hashable, Iterable, Mapping
+
+import numpy as np
+
+from ...ir.evaluate import can_evaluate, evaluate
+from ...ir.graph import Graph, Node, Value
+
+
+@dataclasses.dataclass(eq=False)
+class Weight:
+    """An array that a saved model stores. Weights with equal keys hold equal values."""
+
+    name: str
+    value: np.ndarray
+    key: Hashable = None
+    whole: Hashable = None  # the key of the array that it was cut from, if any
+
+    def __post_init__(self) -> None:
+        if self.key is None:
+            self.key = self.name
+
+
+def fold_weights(graph: Graph, frozen: Mapping[Value, Weight]) -> dict[Value, Weight]:
+    """Removes the nodes that only read weights; returns the weights that the rest needs."""
+    weights = dict(frozen)
+    readers = collections.Counter([*graph.outputs, *(v for n in graph.nodes for v in n.reads())])
+
+    def fold(graph: Graph) -> None:
+        kept = []
+        for node in graph.nodes:
+            for body in node.bodies:
+                fold(body)
+            if not _is_foldable(node, weights, readers):
+                kept.append(node)
+                continue
+            weights.update(zip(node.outputs, _fold_node(node, weights)))
+            readers.subtract(node.inputs)
+            for value in node.inputs:  # free each intermediate as soon as it is used up
+                if not readers[value]:
+                    weights.pop(value, None)
+        graph.nodes = kept
+
+    fold(graph)
+    return {value: weight for value, weight in weights.items() if readers[value]}
+
+
+def _is_foldable(node: Node, weights: Mapping[Value, Weight], readers: Mapping[Value, int]) -> bool:
+    return (
+        any(value in weights for value in node.inputs)
+        and all(value in weights or value.constant is not None for value in node.inputs)
+        and can_store(node)
+        # A reshape is free at run time, so it isn't worth a second copy of a shared weight.
+        and not (node.op == "reshape" and readers[node.inputs[0]] > 1 and node.inputs[0].ndim > 1)
+    )
+
+
+def can_store(node: Node) -> bool:
+    # Storing a broadcast or a dequantized weight would make the model larger.
+    return can_evaluate(node) and _bytes(node.outputs) <= _bytes(node.inputs)
+
+
+def _bytes(values: Iterable[Value]) -> int:
+    return sum(math.prod(value.shape) * value.dtype.itemsize for value in values)
+
+
+def _fold_node(node: Node, weights: Mapping[Value, Weight]) -> list[Weight]:
+    operands = [
+        weights.get(value) or Weight("", array, (array.dtype.name, array.shape, array.tobytes()))
+        for value in node.inputs
+        for array in [np.asarray(value.constant)]
+    ]
+    main = max((w for w in operands if w.name), key=lambda weight: weight.value.size)
+    params = tuple((key, _hashable(value)) for key, value in sorted(node.params.items()))
+    key = (node.op, params, tuple(weight.key for weight in operands))
+    results = evaluate(node, [weight.value for weight in operands])
+    whole = main.key if node.op == "slice" else main.whole
+    return [Weight(main.name, result, (key, i), whole) for i, result in enumerate(results)]
+
+
+def _hashable(value: object) -> Hashable:
+    return value if isinstance(value, Hashable) else repr(value)

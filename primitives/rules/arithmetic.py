@@ -1,0 +1,189 @@
+"""Sums, products, quotients, powers and rounding."""
+
+from typing import Any
+
+import jax
+import numpy as np
+import tensorflow as tf
+from jax import lax
+
+from jax2tf._base.dtypes import to_tf
+from jax2tf._compat.tensorflow.grappler import pin
+
+from ..emit.context import Context, Declined
+from ..emit.emulation import BOOL, HALF
+from ..emit.registry import pointwise
+from ..emit.tensors import as_signed, copy_sign, horner, like, made_by, reinterpret, shield
+
+_SUMS = ("AddV2", "Sub")
+_PRODUCTS = ("Mul", "RealDiv")
+
+
+def _operands(op_types: tuple[str, ...], *operands: tf.Tensor) -> list[tf.Tensor]:
+    """Operands that Grappler won't regroup with the op that reads them."""
+    return [x if x.dtype.is_integer else shield(x, *op_types) for x in operands]
+
+
+def _is_all(value: np.ndarray | None, magnitude: float) -> bool:
+    return value is not None and value.size > 0 and bool(np.all(np.abs(value) == magnitude))
+
+
+@pointwise("add", "add_any", widen=BOOL)
+def _add(ctx: Context, x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
+    products = made_by(x, *_PRODUCTS) and made_by(y, *_PRODUCTS)
+    if products and {t.name for t in x.op.inputs} & {t.name for t in y.op.inputs}:
+        y = pin(tf.identity(y))  # or Grappler would factor a*b + a*c
+    return tf.add(*_operands(_SUMS, x, y))
+
+
+@pointwise("sub")
+def _subtract(ctx: Context, x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
+    known = ctx.constant(0)
+    if y.dtype.is_floating and known is not None and not any(known.tobytes()):
+        # Grappler would make this -y, which is -0 where 0 - 0 is +0.
+        return tf.where(tf.equal(y, 0), x, -y)
+    return tf.subtract(*_operands((*_SUMS, "Exp"), x, y))
+
+
+@pointwise("mul", widen=BOOL)
+def _multiply(ctx: Context, x: tf.Tensor, y: tf.Tensor, *, out_dtype: Any = None) -> tf.Tensor:
+    x, y = (tf.cast(operand, to_tf(ctx.out_aval.dtype)) for operand in (x, y))
+    for factor, other in ((ctx.constant(0), y), (ctx.constant(1), x)):
+        if not x.dtype.is_integer and _is_all(factor, 0):
+            return _times_zero(other, factor)
+    return tf.multiply(*_operands(_PRODUCTS, x, y))
+
+
+def _times_zero(x: tf.Tensor, signs: Any) -> tf.Tensor:
+    """`x` times zeros with these signs. Grappler would fold that to 0, and lose NaN."""
+    return pin(pin(x - x) * x) * like(x, np.copysign(1, np.real(signs).astype(float)))
+
+
+@pointwise("div")
+def _divide(ctx: Context, x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
+    if x.dtype.is_integer:
+        return _integer_quotient(ctx, x, y)
+    if x.dtype.is_floating and _is_all(ctx.constant(1), np.inf):
+        return _times_zero(x, ctx.constant(1))
+    return tf.realdiv(*_operands((*_PRODUCTS, "Sqrt"), x, y))
+
+
+def _integer_quotient(ctx: Context, x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
+    """Rounds towards zero. In JAX, x / 0 is all ones and MIN / -1 wraps; TensorFlow would fail."""
+    if ctx.lite and x.dtype.size > 4:
+        raise Declined("TFLite can't divide uint32 or 64-bit integers")
+    divisor = ctx.constant(1)
+    if divisor is not None and np.all(divisor > 0):
+        return tf.raw_ops.Div(x=x, y=y)
+    by_zero = special = tf.equal(y, 0)
+    if not x.dtype.is_unsigned:
+        special |= tf.equal(x, x.dtype.min) & tf.equal(y, -1)
+    return tf.where(by_zero, like(x, -1), tf.raw_ops.Div(x=x, y=tf.where(special, like(y, 1), y)))
+
+
+@pointwise("rem", widen=HALF)
+def _remainder(ctx: Context, x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
+    if x.dtype.is_integer and not (ctx.lite and x.dtype == tf.int64):
+        return x - _integer_quotient(ctx, x, y) * y
+    # FloorMod is the one remainder that every runtime has. On magnitudes it truncates.
+    if x.dtype.is_floating:
+        return tf.math.floormod(tf.abs(x), tf.abs(y)) * _sign(ctx, x)
+    by_zero = tf.equal(y, 0)
+    size = tf.math.floormod(tf.maximum(x, -x), tf.where(by_zero, like(y, 1), tf.maximum(y, -y)))
+    return tf.where(by_zero, x, tf.where(x < 0, -size, size))
+
+
+@pointwise("neg")
+def _negate(ctx: Context, x: tf.Tensor) -> tf.Tensor:
+    return reinterpret(-as_signed(x), x.dtype) if x.dtype.is_unsigned else -x
+
+
+@pointwise("abs")
+def _abs(ctx: Context, x: tf.Tensor) -> tf.Tensor:
+    return x if x.dtype.is_unsigned else tf.abs(x)
+
+
+@pointwise("sign")
+def _sign(ctx: Context, x: tf.Tensor) -> tf.Tensor:
+    if x.dtype.is_unsigned:
+        return tf.minimum(x, 1)
+    if x.dtype.is_floating:  # -0 and NaN are their own signs
+        return tf.where(tf.abs(x) > 0, tf.sign(x), x)
+    return tf.sign(x)
+
+
+@pointwise("square", widen=BOOL)
+def _square(ctx: Context, x: tf.Tensor) -> tf.Tensor:
+    return x * x if ctx.lite and x.dtype.is_integer else tf.square(x)
+
+
+@pointwise("one_minus_square")
+def _one_minus_square(ctx: Context, x: tf.Tensor) -> tf.Tensor:
+    return (1 - x) * (1 + x)  # 1 - x*x would cancel near 1
+
+
+@pointwise("integer_pow", widen=HALF)
+def _integer_power(ctx: Context, x: tf.Tensor, *, y: Any) -> tf.Tensor:
+    if jax.export.is_symbolic_dim(y):
+        return tf.pow(x, tf.cast(ctx.size(y), x.dtype))
+    if y == 0:
+        return tf.ones_like(x)
+    if y < 0:
+        return like(x, 1) / pin(_integer_power(ctx, x, y=-y))
+    if y == 1:
+        return x
+    even = _integer_power(ctx, _square(ctx, x), y=y // 2)
+    return tf.multiply(*_operands(_PRODUCTS, x, even)) if y % 2 else even
+
+
+@pointwise("pow", widen=HALF)
+def _power(ctx: Context, x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
+    y = tf.cast(y, x.dtype)
+    if x.dtype.is_complex:
+        at_zero = tf.cast(tf.equal(y, 0), x.dtype)
+        defined = tf.equal(y, 0) | (tf.equal(x, 0) & (tf.math.real(y) > 0))
+        return tf.where(defined, at_zero, tf.pow(x, y))
+    if x.dtype.is_floating and _is_all(ctx.constant(1), 0.5) and not ctx.lite:
+        # Grappler will take a square root, which differs from a power at -0 and -inf.
+        return tf.abs(tf.pow(tf.where(tf.equal(x, -np.inf), like(x, np.inf), x), y))
+    return tf.pow(x, y)
+
+
+@pointwise("fma", "fmuladd", widen=HALF)
+def _fused_multiply_add(ctx: Context, x: tf.Tensor, y: tf.Tensor, z: tf.Tensor) -> tf.Tensor:
+    if x.dtype == tf.float32 and not ctx.lite:  # the product is exact in float64
+        wide_x, wide_y, wide_z = (tf.cast(operand, tf.float64) for operand in (x, y, z))
+        return tf.cast(wide_x * wide_y + wide_z, x.dtype)
+    return x * y + z
+
+
+@pointwise("polynomial", widen=HALF)
+def _polynomial(
+    ctx: Context, x: tf.Tensor, *coefficients: tf.Tensor, unroll: int | None = None
+) -> tf.Tensor:
+    total = horner(x, coefficients[::-1])
+    return total if len(coefficients) > 1 else total + tf.zeros_like(x)
+
+
+@pointwise("floor")
+def _floor(ctx: Context, x: tf.Tensor) -> tf.Tensor:
+    return tf.floor(x)
+
+
+@pointwise("ceil")
+def _ceil(ctx: Context, x: tf.Tensor) -> tf.Tensor:
+    return tf.math.ceil(x)
+
+
+@pointwise("round", widen=HALF)
+def _round(ctx: Context, x: tf.Tensor, *, rounding_method: lax.RoundingMethod) -> tf.Tensor:
+    if rounding_method == lax.RoundingMethod.TO_NEAREST_EVEN:
+        return tf.round(x) if ctx.lite else tf.math.rint(x)
+    size = tf.abs(x)
+    whole = tf.floor(size)
+    return (whole + tf.cast(size - whole >= 0.5, x.dtype)) * _sign(ctx, x)
+
+
+@pointwise("cbrt", widen=HALF)
+def _cube_root(ctx: Context, x: tf.Tensor) -> tf.Tensor:
+    return copy_sign(tf.pow(tf.abs(x), 1 / 3), x)

@@ -1,0 +1,100 @@
+"""Changes of type, and the parts of complex numbers."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import tensorflow as tf
+
+from jax2tf._base.dtypes import to_tf
+
+from ..emit.context import Context, Declined
+from ..emit.emulation import is_storage_only, wider
+from ..emit.registry import pointwise, rule
+from ..emit.tensors import as_unsigned, like, reinterpret, shield
+
+
+@rule("convert_element_type", elementwise=True)
+def _convert(ctx: Context, x: tf.Tensor, *, new_dtype: Any, weak_type: bool = False) -> tf.Tensor:
+    target = to_tf(new_dtype)
+    if x.dtype == target:
+        return x
+    if is_storage_only(x.dtype):
+        x = tf.cast(x, wider(x.dtype))
+    if x.dtype.is_complex and not target.is_complex:
+        x = tf.math.real(x)
+    if target == tf.bool:
+        return tf.not_equal(tf.cast(x, wider(x.dtype)) if x.dtype.size < 4 else x, 0)
+    if target.is_complex and not x.dtype.is_complex:
+        real = tf.cast(x, target.real_dtype)
+        return tf.complex(real, like(real, 0))
+    if x.dtype.is_floating and jnp.issubdtype(new_dtype, jnp.integer):
+        x = _saturate(x, jnp.iinfo(new_dtype), wider(target) if target.size < 4 else target)
+    if is_storage_only(target) and not (x.dtype.is_floating and target.is_floating):
+        x = tf.cast(x, wider(target))
+    return tf.cast(shield(x, "Cast"), target)
+
+
+def _saturate(x: tf.Tensor, limits: Any, integer: tf.DType) -> tf.Tensor:
+    """Floats as integers, clipped to the limits and with NaN as 0, where Cast is undefined."""
+    x = tf.cast(x, tf.float32) if x.dtype.size < 4 else x
+    real = x.dtype.as_numpy_dtype
+    beyond = real(limits.max + 1)
+    inside = tf.minimum(tf.maximum(x, real(limits.min)), np.nextafter(beyond, real(0)))
+    result = tf.cast(tf.where(tf.math.is_nan(x), like(x, 0), inside), integer)
+    if limits.bits <= np.finfo(real).nmant:
+        return result
+    return tf.where(x >= beyond, like(result, limits.max), result)  # no float equals the maximum
+
+
+@rule("bitcast_convert_type")
+def _bitcast(ctx: Context, x: tf.Tensor, *, new_dtype: Any) -> tf.Tensor:
+    if any(
+        jnp.issubdtype(t, jnp.integer) and jnp.iinfo(t).bits < 8
+        for t in (ctx.in_avals[0].dtype, new_dtype)
+    ):
+        raise Declined("TensorFlow does not pack integers of under 8 bits")
+    return reinterpret(x, to_tf(new_dtype))
+
+
+@rule("reduce_precision", elementwise=True)
+def _reduce_precision(
+    ctx: Context, x: tf.Tensor, *, exponent_bits: int, mantissa_bits: int
+) -> tf.Tensor:
+    info = jnp.finfo(ctx.out_aval.dtype)
+    if mantissa_bits >= info.nmant and exponent_bits >= info.nexp:
+        return x
+    if is_storage_only(x.dtype):
+        raise Declined(f"TensorFlow can't read the bits of {x.dtype.name}")
+    bits = as_unsigned(x)
+    sign = bits & like(bits, 1 << (info.bits - 1))
+    size = bits - sign
+    if mantissa_bits < info.nmant:  # round to nearest, with ties to even
+        unit = 1 << (info.nmant - mantissa_bits)
+        size = (size + (unit // 2 - 1) + size // unit % 2) // unit * unit
+    if exponent_bits < info.nexp:
+        bias, new_bias = (1 << (info.nexp - 1)) - 1, (1 << (exponent_bits - 1)) - 1
+        exponent = size // (1 << info.nmant)
+        size = tf.where(exponent > bias + new_bias, as_unsigned(like(x, np.inf)), size)
+        size = tf.where(exponent <= bias - new_bias, like(size, 0), size)
+    return tf.where(tf.math.is_nan(x), x, tf.bitcast(sign + size, x.dtype))
+
+
+@pointwise("real")
+def _real(ctx: Context, z: tf.Tensor) -> tf.Tensor:
+    return tf.math.real(z)
+
+
+@pointwise("imag")
+def _imaginary(ctx: Context, z: tf.Tensor) -> tf.Tensor:
+    return tf.math.imag(z)
+
+
+@pointwise("complex")
+def _complex(ctx: Context, real: tf.Tensor, imaginary: tf.Tensor) -> tf.Tensor:
+    return tf.complex(real, imaginary)
+
+
+@pointwise("conj")
+def _conjugate(ctx: Context, z: tf.Tensor, **operand_type: Any) -> tf.Tensor:
+    return tf.math.conj(z) if z.dtype.is_complex else tf.complex(z, like(z, 0))

@@ -1,0 +1,59 @@
+"""Primitives that guide JAX's compiler or check a condition, and compute nothing themselves."""
+
+from typing import Any
+
+import tensorflow as tf
+
+from jax2tf._compat.tensorflow.grappler import pin
+
+from ..emit.context import Context, Declined
+from ..emit.registry import rule
+
+
+@rule("copy", "name", "stage", "stop_gradient", "xla_metadata_value")
+@rule("device_put", "reshard", "sharding_constraint")
+@rule("preduced", "pvary", "reduced_vary_cast", "vary_unreduced_cast")
+@rule("layout_constraint", "relayout", "with_memory_space_constraint")
+@rule("random_clone", "random_unwrap", "random_wrap", "from_edtype", "to_edtype")
+def _identity(ctx: Context, *operands: tf.Tensor, **params: Any) -> list[tf.Tensor]:
+    return list(operands)
+
+
+@rule("optimization_barrier")
+def _barrier(ctx: Context, *operands: tf.Tensor) -> list[tf.Tensor]:
+    return [pin(tf.identity(x)) for x in operands]
+
+
+@rule("dce_sink", "inspect_sharding")
+def _nothing(ctx: Context, *operands: tf.Tensor, **params: Any) -> list[tf.Tensor]:
+    return []
+
+
+@rule("tie")
+def _second(ctx: Context, anchor: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
+    return x
+
+
+@rule("linear_call")
+def _linear_call(ctx: Context, *operands: tf.Tensor, callee: Any, **params: Any) -> list[tf.Tensor]:
+    return ctx.call(callee, *operands)
+
+
+@rule("custom_partitioning")
+def _partitioned(ctx: Context, *operands: tf.Tensor, call: Any, **params: Any) -> list[tf.Tensor]:
+    return ctx.call(call, *operands)
+
+
+@rule("check")
+def _check(ctx: Context, *operands: tf.Tensor, debug: bool, err_tree: Any) -> list[tf.Tensor]:
+    if not debug:  # a debug check does nothing outside checkify
+        raise Declined("wrap the function in checkify.checkify, as jax.jit needs too")
+    return []
+
+
+@rule("shape_assertion")
+def _assert_shape(
+    ctx: Context, holds: tf.Tensor, *sizes: tf.Tensor, error_message: str
+) -> list[tf.Tensor]:
+    tf.debugging.Assert(holds, [error_message, *sizes])
+    return []

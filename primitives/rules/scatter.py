@@ -1,0 +1,205 @@
+"""Writing at computed positions.
+
+The operand is viewed as a matrix whose rows are its trailing axes that every window covers whole.
+An update is then a list of rows and their numbers, where a negative number drops the row.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import tensorflow as tf
+from jax import lax
+
+from ..emit.context import Context
+from ..emit.indexing import Windows, clamp_starts, locate, take
+from ..emit.kernel import computing_dtype, is_static, jax_rule, tf_kernel
+
+# Takes the matrix, the row numbers and the new rows, and returns the new matrix.
+type Write = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
+
+
+@jax_rule("scatter", "scatter-add", "scatter-sub", "scatter-mul", "scatter-min", "scatter-max")
+def _scatter(
+    ctx: Context,
+    operand: jax.Array,
+    indices: jax.Array,
+    updates: jax.Array,
+    *,
+    dimension_numbers: lax.ScatterDimensionNumbers,
+    mode: lax.GatherScatterMode,
+    update_jaxpr: Any,
+    update_consts: Sequence[Any],
+    unique_indices: bool,
+    indices_are_sorted: bool,
+) -> jax.Array:
+    if 0 in updates.shape:
+        return operand
+    numbers, known = dimension_numbers, ctx.constant(1)
+    unit_axes = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
+    window = iter(updates.shape[axis] for axis in numbers.update_window_dims)
+    windows = locate(
+        operand.shape,
+        [1 if axis in unit_axes else next(window) for axis in range(operand.ndim)],
+        indices if known is None else known,
+        numbers.scatter_dims_to_operand_dims,
+        dict(zip(numbers.operand_batching_dims, numbers.scatter_indices_batching_dims)),
+    )
+    valid = None if mode == lax.GatherScatterMode.CLIP else windows.valid
+    batch_axes = [axis for axis in range(updates.ndim) if axis not in numbers.update_window_dims]
+    updates = updates.transpose([*batch_axes, *numbers.update_window_dims])
+
+    assert ctx.primitive is not None
+    write = _ACCUMULATORS.get(ctx.primitive.name)
+    if ctx.primitive.name == "scatter" and update_jaxpr is None:
+        distinct = unique_indices or math.prod(windows.batch) == 1
+        write = _assignment(ctx, distinct, may_drop=valid is not None)
+    elif write is None or (jnp.iscomplexobj(operand) and write in (_minimum, _maximum)):
+        write = _one_by_one(update_jaxpr, update_consts)
+    return _write_rows(write, operand, updates, windows, valid)
+
+
+@jax_rule("dynamic_update_slice")
+def _dynamic_update_slice(
+    ctx: Context, operand: jax.Array, update: jax.Array, *starts: jax.Array
+) -> jax.Array:
+    moving = clamp_starts(ctx, starts, update.shape)
+    if not moving or 0 in update.shape:
+        return operand if moving else update
+    if ctx.lite:
+        return _select_window(operand, update, moving)
+    write, windows = (
+        _assignment(ctx, distinct=True, may_drop=False),
+        Windows((), update.shape, moving),
+    )
+    return _write_rows(write, operand, update, windows, None)
+
+
+def _select_window(x: jax.Array, update: jax.Array, starts: dict[int, Any]) -> jax.Array:
+    inside: Any = True
+    for axis, start in starts.items():
+        offset = lax.iota(np.int32, x.shape[axis]) - start
+        nearest = jnp.clip(offset, 0, jnp.asarray(update.shape[axis] - 1, np.int32))
+        if update.shape[axis] != 1:
+            update = take(update, nearest, axis)
+        inside &= lax.expand_dims(nearest == offset, range(1, x.ndim - axis))
+    return jnp.where(inside, update, x)
+
+
+def _write_rows(
+    write: Write, x: jax.Array, updates: jax.Array, windows: Windows, valid: jax.Array | None
+) -> jax.Array:
+    partial = [axis for axis in range(x.ndim) if windows.sizes[axis] != x.shape[axis]]
+    run = range(max([*partial, *windows.starts], default=-1) + 1)
+    kept = [axis for axis in run if windows.sizes[axis] != 1]
+    rows = windows.positions(x.shape, run, kept)
+    if valid is not None:
+        rows = jnp.where(lax.expand_dims(valid, range(-len(kept), 0)), rows, np.int32(-1))
+    count, width = math.prod(rows.shape), math.prod(x.shape[run.stop :])
+    matrix = x.reshape(math.prod(x.shape[: run.stop]), width)
+    return write(matrix, rows.reshape(count), updates.reshape(count, width)).reshape(x.shape)
+
+
+def _assignment(ctx: Context, distinct: bool, may_drop: bool) -> Write:
+    if ctx.lite or not distinct:
+        return _assign_last
+
+    def assign(matrix: tf.Tensor, rows: tf.Tensor, new: tf.Tensor) -> tf.Tensor:
+        if may_drop:
+            kept = tf.reshape(tf.where(rows >= 0), [-1])
+            rows, new = tf.gather(rows, kept), tf.gather(new, kept)
+        return tf.tensor_scatter_nd_update(matrix, tf.reshape(rows, [-1, 1]), new)
+
+    return lambda matrix, rows, new: tf_kernel(assign, matrix, rows, new, shape=matrix.shape)
+
+
+def _assign_last(matrix: jax.Array, rows: jax.Array, new: jax.Array) -> jax.Array:
+    """Of several updates to one row the last wins, as in JAX on a CPU."""
+    last = _segments(tf.math.unsorted_segment_max, lax.iota(np.int32, rows.size), rows, matrix)
+    if not is_static(rows.size):  # there may be no row to read
+        new = jnp.concatenate([new, lax.full((1, new.shape[1]), 0, new.dtype)])
+    return jnp.where((last >= 0)[:, None], take(new, lax.max(last, np.int32(0)), 0), matrix)
+
+
+def _segments(
+    reduce: Callable[..., tf.Tensor], data: jax.Array, rows: jax.Array, matrix: jax.Array
+) -> jax.Array:
+    """Reduces `data` by row. Unlike TensorFlow's scatters, these ops are TFLite builtins."""
+    height = matrix.shape[0]
+    shape = (height, *data.shape[1:])
+    return tf_kernel(reduce, data, rows, jnp.asarray(height, np.int32), shape=shape)
+
+
+def _subtract(matrix: jax.Array, rows: jax.Array, new: jax.Array) -> jax.Array:
+    dtype = computing_dtype(matrix.dtype)
+    total = _segments(tf.math.unsorted_segment_sum, new.astype(dtype), rows, matrix)
+    return (matrix.astype(dtype) - total).astype(matrix.dtype)
+
+
+def _add(matrix: jax.Array, rows: jax.Array, new: jax.Array) -> jax.Array:
+    # Subtracting zero from the untouched rows keeps a negative zero; adding it would not.
+    return _subtract(matrix, rows, -new.astype(computing_dtype(new.dtype)))
+
+
+def _multiply(matrix: jax.Array, rows: jax.Array, new: jax.Array) -> jax.Array:
+    dtype = computing_dtype(matrix.dtype)
+    product = _segments(tf.math.unsorted_segment_prod, new.astype(dtype), rows, matrix)
+    return (matrix.astype(dtype) * product).astype(matrix.dtype)
+
+
+def _maximum(matrix: jax.Array, rows: jax.Array, new: jax.Array) -> jax.Array:
+    if not jnp.issubdtype(new.dtype, jnp.floating):
+        return _integer_extreme(lax.max, tf.math.unsorted_segment_max, matrix, rows, new)
+    # The kernel skips NaN and starts from the lowest finite value, so those are tracked apart.
+    new = new.astype(computing_dtype(new.dtype))
+    kind = jnp.where(jnp.isnan(new), np.int32(2), (new > -np.inf).astype(np.int32))
+    kind, largest = (_segments(tf.math.unsorted_segment_max, x, rows, matrix) for x in (kind, new))
+    largest = jnp.where(kind == 2, np.nan, jnp.where(kind == 1, largest, -np.inf))
+    return lax.max(matrix, largest.astype(matrix.dtype))
+
+
+def _minimum(matrix: jax.Array, rows: jax.Array, new: jax.Array) -> jax.Array:
+    if jnp.issubdtype(new.dtype, jnp.floating):
+        return -_maximum(-matrix, rows, -new)
+    return _integer_extreme(lax.min, tf.math.unsorted_segment_min, matrix, rows, new)
+
+
+def _integer_extreme(
+    choose: Callable[..., jax.Array],
+    reduce: Callable[..., tf.Tensor],
+    matrix: jax.Array,
+    rows: jax.Array,
+    new: jax.Array,
+) -> jax.Array:
+    dtype = np.int32 if new.dtype.itemsize < 4 else new.dtype
+    extreme = _segments(reduce, new.astype(dtype), rows, matrix)
+    return choose(matrix.astype(dtype), extreme).astype(matrix.dtype)
+
+
+def _one_by_one(jaxpr: Any, consts: Sequence[Any]) -> Write:
+    """Applies any combining function, in a loop over the updates."""
+
+    @jax.vmap
+    def combine(*pair: jax.Array) -> jax.Array:
+        args = [x.astype(var.aval.dtype) for x, var in zip(pair, jaxpr.invars)]
+        return jax.core.eval_jaxpr(jaxpr, consts, *args)[0].astype(pair[0].dtype)
+
+    def step(matrix: jax.Array, update: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
+        row, new = update
+        old = lax.dynamic_index_in_dim(matrix, row, keepdims=False)
+        new = jnp.where(row >= 0, combine(old, new), old)
+        return lax.dynamic_update_index_in_dim(matrix, new, row, 0), None
+
+    return lambda matrix, rows, new: lax.scan(step, matrix, (rows, new))[0]
+
+
+_ACCUMULATORS: dict[str, Write] = {
+    "scatter-add": _add,
+    "scatter-sub": _subtract,
+    "scatter-mul": _multiply,
+    "scatter-min": _minimum,
+    "scatter-max": _maximum,
+}

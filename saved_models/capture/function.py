@@ -1,0 +1,292 @@
+"""A signature, traced: the client's inputs, `preprocess`, the JAX program and `postprocess`."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import tensorflow as tf
+
+from jax2tf._base.dtypes import narrow, tensor_spec, to_jax
+from jax2tf._base.errors import ConversionError, ShapeError
+from jax2tf._base.shapes import check_shapes, specs_per_leaf, symbolic_shapes
+from jax2tf._call_tf.tracing.graphs import Kind, Summary
+from jax2tf._compat.jax.tracing import forget_traces
+
+from ..store.folder import PYTHON_OPS, brief
+from . import signature as naming
+from .exported import ExportedCall
+from .model import Model, positional_names
+from .reach import Reach
+from .signature import Signature
+from .sizes.branches import Branch, BranchCheck, Recorder
+from .sizes.implied import OpenSizes, Shapes, trace_open
+from .sizes.search import SizeSearch
+from .trace import Traced, trace, with_all_weights
+
+type Tensors = list[tf.Tensor]
+
+
+class Stage:
+    """`preprocess` or `postprocess`, as one graph from flat tensors to flat tensors."""
+
+    def __init__(self, role: str, fn: Callable[..., Any], tree: Any, specs: Sequence[Any]) -> None:
+        self.role = role
+        convert = tf.autograph.experimental.do_not_convert
+
+        @convert
+        def unflatten(tensors: Sequence[tf.Tensor]) -> Any:
+            return tree.unflatten(tensors)
+
+        @convert
+        def flatten(result: Any) -> Tensors:
+            self.result = jax.tree.map(self._spec, result)
+            return list(map(tf.convert_to_tensor, jax.tree.leaves(result)))
+
+        # AutoGraph is left on, as it is for any TensorFlow function, for the user's code alone.
+        function = tf.function(lambda *tensors: flatten(fn(*unflatten(tensors))))
+        self.graph = function.get_concrete_function(
+            *(tf.TensorSpec(s.shape, s.dtype) for s in specs)
+        )
+        self.assets = [
+            asset
+            for _, asset in Reach((fn,), lambda x: isinstance(x, tf.saved_model.Asset)).targets
+        ]
+        self.summary = Summary.of(self.graph)
+        if self.summary.op_types & PYTHON_OPS:
+            raise ConversionError(
+                f"{role} calls tf.py_function or tf.numpy_function, which a SavedModel cannot "
+                "carry. Write that step with TensorFlow ops."
+            )
+
+    def __call__(self, tensors: Sequence[tf.Tensor]) -> Tensors:
+        return list(self.graph(*tensors))
+
+    def _spec(self, leaf: Any) -> tf.TensorSpec:
+        if isinstance(leaf, tf.RaggedTensor | tf.SparseTensor):
+            raise ConversionError(
+                f"{self.role} returns a {type(leaf).__name__}. Make it a dense tensor."
+            )
+        tensor = tf.convert_to_tensor(leaf)
+        return tf.TensorSpec(tensor.shape, tensor.dtype)
+
+
+class Function:
+    """Knows a signature's names, types and JAX program. It writes nothing and runs nothing.
+
+    Attributes:
+      inputs: what a client sends, in the order of the flattened `arguments`.
+      avals: the types of the JAX function's flattened arguments, after `preprocess`.
+      traced: the JAX function on `avals`, with its weights and state as arguments.
+      outputs: the names of what a client gets, in the order of the flattened `results`.
+    """
+
+    def __init__(self, name: str, signature: Signature) -> None:
+        self.name, self.signature = name, signature
+        fn, inputs = signature.fn, signature.inputs
+        self.exported: ExportedCall | None = None
+        if isinstance(fn, jax.export.Exported):
+            self.exported = ExportedCall(fn, signature.params is not None)
+            fn, inputs = self.exported.function, self.exported.specs if inputs is None else inputs
+        self.is_64_bit = jax.config.jax_enable_x64 or bool(
+            self.exported and self.exported.is_64_bit
+        )
+        self.arguments = naming.argument_specs(inputs)
+        self._tree: Any = None
+        self.avals: list[jax.ShapeDtypeStruct] = []
+        self.preprocess: Stage | None = None
+        self.postprocess: Stage | None = None
+        with self.dtypes():
+            forget_traces()
+            self.model = Model(fn, signature.params)
+            self._as_called, branches = self._trace_either_way(self._describe_inputs())
+            search = SizeSearch(self.avals, self._static_shapes)
+            BranchCheck(self._as_called, self._trace_on, self.avals, search).run(branches)
+            self.traced = with_all_weights(self._as_called, self.model)
+        self._describe_outputs()
+
+    def dtypes(self) -> contextlib.AbstractContextManager[Any]:
+        """The context for any JAX work on this function."""
+        return jax.enable_x64(self.is_64_bit)
+
+    def _describe_inputs(self) -> tuple[Any, ...]:
+        """Returns the specs of the JAX function's arguments."""
+        preprocess = self.signature.preprocess
+        specs, tree = jax.tree.flatten(self.arguments)
+        self.argument_names = (
+            positional_names(preprocess)
+            if preprocess
+            else self.model.argument_names(len(self.arguments))
+        )
+        names = naming.input_names(self.argument_names, self.arguments)
+        self.inputs = {n: tf.TensorSpec(s.shape, s.dtype, n) for n, s in zip(names, specs)}
+        if preprocess is None:
+            self._names = names
+            return self.arguments
+        self.preprocess = Stage("preprocess", preprocess, tree, specs)
+        result = self.preprocess.result
+        operands = tuple(result) if type(result) in (list, tuple) else (result,)
+        names = naming.path_names(self.model.argument_names(len(operands)), operands)
+        self._names = [f"{name}, after preprocess" for name in names]
+        for name, spec in zip(names, jax.tree.leaves(operands)):
+            if spec.shape.rank is None and self.signature.polymorphic_shapes is None:
+                raise ShapeError(
+                    f"preprocess gives '{name}' an unknown rank. End it with tf.ensure_shape, or "
+                    "pass expand_animations=False to tf.io.decode_image."
+                )
+        return operands
+
+    def _trace_either_way(self, operands: tuple[Any, ...]) -> tuple[Traced, list[Branch]]:
+        """A module that fails on the whole input may be written for one example of it."""
+        try:
+            return self._trace(operands)
+        except Exception as error:
+            if not self.model.may_take_one_example:
+                raise
+            self.model = self.model.the_other_way()
+            try:
+                return self._trace(operands)
+            except ShapeError:
+                raise
+            except Exception as mapped:
+                error.add_note(f"Mapped over the batch, the module fails too: {brief(mapped)}")
+                raise error from None
+
+    def _trace(self, operands: tuple[Any, ...]) -> tuple[Traced, list[Branch]]:
+        specs, self._tree = jax.tree.flatten(operands)
+        self._static_shapes = [spec.shape for spec in specs]
+        given = self.signature.polymorphic_shapes
+        constraints = self.signature.polymorphic_constraints
+        if self.exported and given is None:
+            self.avals = self.exported.avals
+            if len(specs) != len(self.avals):
+                raise ShapeError(
+                    f"the exported function takes {len(self.avals)} arrays, but gets {len(specs)}."
+                )
+            return trace(self.model, self._tree.unflatten(self.avals)), []
+        texts = specs_per_leaf(given, operands)
+        if given is None and not self.preprocess:
+            texts, declared = naming.declared_sizes(self.signature.inputs)
+            constraints = constraints or declared
+        dtypes = list(map(_jax_dtype, self._names, specs))
+        recorder = Recorder()
+
+        def attempt(shapes: Shapes) -> Traced:
+            nonlocal recorder
+            self.avals, recorder = list(map(jax.ShapeDtypeStruct, shapes, dtypes)), Recorder()
+            with recorder.recording():
+                return self._trace_on(shapes)
+
+        traced = trace_open(
+            attempt, OpenSizes(self._names, self._static_shapes, texts, constraints)
+        )
+        return traced, list(recorder.branches)
+
+    def _trace_on(self, shapes: Shapes, model: Model | None = None) -> Traced:
+        avals = [jax.ShapeDtypeStruct(shape, a.dtype) for shape, a in zip(shapes, self.avals)]
+        return trace(model or self.model, self._tree.unflatten(avals))
+
+    def _describe_outputs(self) -> None:
+        tree = self.traced.out_tree
+        specs = list(map(tensor_spec, self.traced.split(self.traced.jaxpr.out_avals)[0]))
+        if self.signature.postprocess is None:
+            self.results = tree.unflatten(specs)
+        else:
+            arguments = jax.tree_util.treedef_tuple([tree])
+            self.postprocess = Stage("postprocess", self.signature.postprocess, arguments, specs)
+            self.results = self.postprocess.result
+        self.outputs = naming.output_names(self.results)
+        if not self.outputs:
+            raise ConversionError("postprocess returns no tensors, so the model has no outputs.")
+
+    @property
+    def stages(self) -> list[Stage]:
+        return [stage for stage in (self.preprocess, self.postprocess) if stage]
+
+    @property
+    def is_random(self) -> bool:
+        """Whether TensorFlow draws random numbers, so that no two calls can be compared."""
+        state = self.traced.tf_state
+        in_stages = any(Kind.RANDOM in stage.summary.kinds for stage in self.stages)
+        return in_stages or bool(state and state.random)
+
+    @property
+    def is_stateful(self) -> bool:
+        return bool(self.traced.written or self._written_variables)
+
+    @property
+    def _written_variables(self) -> list[tf.Variable]:
+        """The user's own TensorFlow variables that a stage or `call_tf` assigns to."""
+        writers = [self.traced.tf_state, *(stage.summary for stage in self.stages)]
+        return [variable for writer in writers if writer for variable in writer.written]
+
+    @contextlib.contextmanager
+    def restoring_variables(self) -> Iterator[None]:
+        """Undoes what the block does to the user's TensorFlow variables."""
+        values = [variable.read_value() for variable in self._written_variables]
+        try:
+            yield
+        finally:
+            for variable, value in zip(self._written_variables, values):
+                variable.assign(value)
+
+    @functools.cached_property
+    def input_avals(self) -> list[jax.ShapeDtypeStruct]:
+        """The shapes that a client may send. Before `preprocess`, each input's stands alone."""
+        if not self.preprocess:
+            return self.avals
+        shapes = [spec.shape if spec.shape.rank else () for spec in self.inputs.values()]
+        texts = [
+            ", ".join(f"size_{axis}" if size is None else "_" for axis, size in enumerate(shape))
+            for shape in shapes
+        ]
+        shapes = symbolic_shapes(list(self.inputs), shapes, texts)
+        return [jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes]
+
+    def operands(self, inputs: Sequence[tf.Tensor]) -> Tensors:
+        """The JAX function's flat arguments for a client's inputs, behind checks of shapes."""
+        if self.preprocess:
+            inputs = list(inputs)
+            for index, (name, spec) in enumerate(self.inputs.items()):
+                if spec.shape.rank is not None:
+                    aval, tensor = self.input_avals[index], inputs[index]
+                    (inputs[index],) = check_shapes(
+                        [name], [aval], [tensor], distrust_static_shapes=True
+                    )
+            inputs = self.preprocess(inputs)
+        inputs = check_shapes(
+            self._names, self.avals, inputs, distrust_static_shapes=not self.preprocess
+        )
+        operands = [narrow(x, a.dtype, name) for x, a, name in zip(inputs, self.avals, self._names)]
+        for operand, aval in zip(operands, self.avals):
+            operand.set_shape(tensor_spec(aval).shape)
+        return operands
+
+    def answer(self, results: Sequence[tf.Tensor]) -> dict[str, tf.Tensor]:
+        """What the client gets for the JAX function's flat outputs."""
+        return dict(zip(self.outputs, self.postprocess(results) if self.postprocess else results))
+
+    def as_called(self, shapes: Shapes, *, the_other_way: bool = False) -> Traced:
+        """The user's function as `jax.jit` traces it for arguments of these shapes.
+
+        Unlike `traced`, it has been through none of our edits. `the_other_way` maps a module over
+        the batch if the saved model does not, and the reverse.
+        """
+        with self.dtypes():
+            if the_other_way:
+                return self._trace_on(shapes, self.model.the_other_way())
+            if list(shapes) == [aval.shape for aval in self.avals]:
+                return self._as_called
+            return self._trace_on(shapes)
+
+
+def _jax_dtype(name: str, spec: tf.TensorSpec) -> np.dtype:
+    try:
+        return to_jax(spec.dtype)
+    except TypeError:
+        raise ConversionError(
+            f"input '{name}' is a tf.{spec.dtype.name}, which JAX has no arrays for. Turn it into "
+            "numbers in preprocess."
+        ) from None

@@ -1,0 +1,1 @@
+"""How each model library keeps its weights and is called, one file for each."""

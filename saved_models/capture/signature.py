@@ -1,0 +1,160 @@
+"""One entry point of a model as its author describes it, and the names that clients will see."""
+
+import dataclasses
+import itertools
+import keyword
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import tensorflow as tf
+
+from jax2tf._base.dtypes import physical_shape, tensor_spec
+from jax2tf._base.errors import ModelError
+from jax2tf._compat.jax.exports import explicit_constraints
+
+from .reach import key_name
+
+# What TensorFlow accepts as the name of a node.
+_VALID_NAME = re.compile(r"[A-Za-z0-9.][A-Za-z0-9_./-]*")
+
+
+@dataclasses.dataclass(frozen=True)
+class Signature:
+    """One of several functions in a SavedModel. The fields mean what they do in `jax2tf.save`.
+
+    `params` takes the place of the `params` that `save` was given.
+    """
+
+    fn: Any
+    inputs: Any = None
+    params: Any = None
+    _: dataclasses.KW_ONLY
+    polymorphic_shapes: Any = None
+    polymorphic_constraints: Sequence[str] = ()
+    preprocess: Callable[..., Any] | None = None
+    postprocess: Callable[[Any], Any] | None = None
+    examples: Any = None
+    independent_rows: bool | None = None
+
+
+def argument_specs(inputs: Any) -> tuple[Any, ...]:
+    """`inputs` as a tuple of pytrees of `tf.TensorSpec`, one for each argument."""
+    if inputs is None:
+        raise TypeError("inputs is missing. Give a tf.TensorSpec for each argument of fn.")
+    return jax.tree.map(_as_spec, tuple(inputs) if type(inputs) in (list, tuple) else (inputs,))
+
+
+def _as_spec(leaf: Any) -> tf.TensorSpec:
+    if isinstance(leaf, tf.TensorSpec):
+        return leaf
+    if isinstance(leaf, tf.TypeSpec) or not (hasattr(leaf, "shape") and hasattr(leaf, "dtype")):
+        raise TypeError(
+            f"inputs must hold tf.TensorSpecs, such as tf.TensorSpec([None, 4], tf.float32), but "
+            f"it holds a {type(leaf).__name__}."
+        )
+    if isinstance(leaf, jax.Array | jax.ShapeDtypeStruct):
+        return tensor_spec(leaf)
+    return tf.TensorSpec(leaf.shape, leaf.dtype)
+
+
+def declared_sizes(inputs: Any) -> tuple[list[str | None], list[str]]:
+    """The specification of each leaf whose shape is symbolic already, and the constraints."""
+    texts: list[str | None] = []
+    constraints: dict[str, None] = {}
+    for leaf in jax.tree.leaves(inputs):
+        shape = physical_shape(leaf) if isinstance(leaf, jax.ShapeDtypeStruct) else ()
+        scopes = [size.scope for size in shape if jax.export.is_symbolic_dim(size)]
+        texts.append(", ".join(map(str, shape)) if scopes else None)
+        constraints |= {text: None for s in scopes for text, _, _ in explicit_constraints(s)}
+    return texts, list(constraints)
+
+
+def path_names(arguments: Sequence[str], args: tuple[Any, ...]) -> list[str]:
+    """A name for each leaf of `args`: its argument's, then its path in that pytree."""
+    stems = [*arguments, *(f"input_{index}" for index in range(len(arguments), len(args)))]
+    return unique_names(
+        [
+            "_".join([stem, *map(key_name, path)])
+            for stem, arg in zip(stems, args)
+            for path, _ in jax.tree.leaves_with_path(arg)
+        ]
+    )
+
+
+def input_names(arguments: Sequence[str], specs: tuple[Any, ...]) -> list[str]:
+    given = [spec.name for spec in jax.tree.leaves(specs)]
+    derived = path_names(arguments, specs)
+    names = [name or other for name, other in zip(given, derived)]
+    if names != derived and sorted(names) == sorted(derived):
+        raise ModelError(
+            f"inputs lists {names}, but they are passed by position, to {derived}. Put them in "
+            "that order."
+        )
+    # TensorFlow makes each name a Python parameter, and a node with a lower-case name.
+    seen: dict[str, str] = {}
+    for name in names:
+        check_name("an input", name)
+        if keyword.iskeyword(name) or name == "self":
+            raise ModelError(
+                f"TensorFlow cannot name an input '{name}', which is a Python keyword or `self`. "
+                "Give its tf.TensorSpec another name."
+            )
+        if (simplified := re.sub(r"\W", "_", name.lower())) in seen:
+            raise ModelError(
+                f"the inputs '{seen[simplified]}' and '{name}' have one name to TensorFlow. Give "
+                "each tf.TensorSpec a name of its own."
+            )
+        seen[simplified] = name
+    return names
+
+
+def output_names(outputs: Any) -> list[str]:
+    """Keys and field names; where those are only positions, `output_0`, `output_1` and so on."""
+    names = []
+    for path, _ in jax.tree.leaves_with_path(outputs):
+        parts = [key_name(key) for key in path] or ["0"]
+        names.append("_".join(["output", *parts] if parts[0].isdecimal() else parts))
+    return _numbered(names)
+
+
+def check_name(kind: str, name: Any) -> None:
+    if not (isinstance(name, str) and _VALID_NAME.fullmatch(name)):
+        raise ModelError(
+            f"TensorFlow does not accept {name!r} as the name of {kind}. Use ASCII letters, "
+            "digits and _ . / -, and start with a letter or a digit."
+        )
+
+
+def unique_names(names: Sequence[str]) -> list[str]:
+    """The names in characters that TensorFlow accepts, numbered where they would be equal."""
+    cleaned = [re.sub(r"[^A-Za-z0-9_./-]+", "_", name).lstrip("_./-") for name in names]
+    return _numbered([name or "unnamed" for name in cleaned])
+
+
+def _numbered(names: Sequence[str]) -> list[str]:
+    reserved, taken = set(names), dict[str, None]()
+    for name in names:
+        if name in taken:
+            numbered = (f"{name}_{number}" for number in itertools.count(1))
+            name = next(other for other in numbered if other not in reserved)
+            reserved.add(name)
+        taken[name] = None
+    return list(taken)
+
+
+def layout(tree: Any, positions: Iterator[int] | None = None) -> Any:
+    """The pytree in containers that a SavedModel can store, with each leaf's position for it."""
+    positions = positions or itertools.count()
+    entries, _ = jax.tree.flatten_with_path(tree, is_leaf=lambda node: node is not tree)
+    if tree is None:
+        return None
+    if jax.tree_util.all_leaves([tree]):
+        return next(positions)
+    children = [layout(child, positions) for _, child in entries]
+    if isinstance(tree, tuple) and hasattr(tree, "_fields"):
+        return type(tree)(*children)
+    if type(tree) in (list, tuple):
+        return type(tree)(children)
+    return {key_name(path[0]): child for (path, _), child in zip(entries, children)}

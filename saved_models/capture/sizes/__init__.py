@@ -1,0 +1,1 @@
+"""Tracing with sizes left open, without assuming anything about them."""

@@ -1,0 +1,1 @@
+"""Writing a captured model for each runtime."""

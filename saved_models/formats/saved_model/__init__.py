@@ -1,0 +1,1 @@
+"""Writing the graph and the weights of a SavedModel."""

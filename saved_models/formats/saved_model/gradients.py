@@ -1,0 +1,102 @@
+"""JAX's gradient for the inputs of a model whose weights are frozen."""
+
+import functools
+from collections.abc import Hashable, Mapping, Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from jax2tf._base.dtypes import is_differentiable, to_tf
+from jax2tf._base.jaxprs import CUSTOM_RULES, equations
+from jax2tf._call_tf.tracing.graphs import BRANCHES, LOOPS, walk
+from jax2tf._convert import Computation, Options
+from jax2tf._xla import Target
+from jax2tf.primitives.emit.interpreter import Weight
+from jax2tf.primitives.ir.graph import Value
+
+from ...capture.function import Function
+from ...store.folder import XLA_OP
+from .smoothness import is_smooth
+from .unfolding import Recipe, Unfolding
+from .variables import Variables
+
+type Tensors = list[tf.Tensor]
+
+# TensorFlow has no gradient for these, or none that jit_compile=True accepts.
+_OBSTACLES = frozenset({XLA_OP, "Bitcast", "StopGradient", *LOOPS, *BRANCHES})
+# A second derivative is about ten times the size of its program, and slows each save and load.
+_MAX_EQUATIONS_FOR_SECOND_ORDER = 50
+
+
+class InputGradient:
+    """Gives a signature JAX's gradient, unless TensorFlow's own is sure to be the same.
+
+    `folded` has the keys of the weights that the forward program reads in place of the author's.
+    """
+
+    def __init__(
+        self, function: Function, backend: str, target: Target, folded: Mapping[Value, Hashable]
+    ) -> None:
+        self._function, self._folded = function, folded
+        self._jaxpr, self._parameters = function.traced.jaxpr, function.traced.parameters
+        is_short = len(list(equations(self._jaxpr))) <= _MAX_EQUATIONS_FOR_SECOND_ORDER
+        options = Options(backend, target, saves_second_order=is_short and backend != "xla")
+        with function.dtypes():
+            self._computation = Computation(self._jaxpr, options, fixed=len(self._parameters))
+
+    def attach(
+        self,
+        results: Tensors,
+        args: Tensors,
+        stored: Mapping[Hashable, tf.Tensor],
+        variables: Variables,
+    ) -> Tensors:
+        """`results` came from `args` and the weights `stored`, in the current graph."""
+        if not self._is_needed():
+            return results
+        recipes = self._recipes(stored)
+        lost = [p for p, recipe in zip(self._parameters, recipes) if recipe is None]
+        for parameter in lost:
+            variables.add(Weight(parameter.name, parameter.value, parameter.key))
+        keys = [parameter.key for parameter in lost]
+        stored = {**stored, **dict(zip(keys, variables.read(keys)))}
+
+        def weights() -> Tensors:
+            pairs = zip(self._parameters, recipes)
+            return [recipe(stored) if recipe else stored[p.key] for p, recipe in pairs]
+
+        return self._computation.attach_gradient(results, args, weights)
+
+    def _is_needed(self) -> bool:
+        specs = self._function.inputs.values()
+        if not (self._computation.varies and any(is_differentiable(s.dtype) for s in specs)):
+            return False
+        if any(op.type in _OBSTACLES for op in walk(tf.compat.v1.get_default_graph())):
+            return True
+        return not is_smooth(self._jaxpr, self._computation.varied_args)
+
+    def _recipes(self, stored: Mapping[Hashable, tf.Tensor]) -> Sequence[Recipe | None]:
+        # A rule of one operand cannot see a weight.
+        rules = [eqn for eqn in equations(self._jaxpr) if eqn.primitive.name in CUSTOM_RULES]
+        unfolding = Unfolding(
+            self._folded,
+            {parameter.key: parameter.value for parameter in self._parameters},
+            forward_only=all(len(eqn.invars) == 1 for eqn in rules),
+        )
+        recipes: list[Recipe | None] = []
+        for index, parameter in enumerate(self._parameters):
+            if parameter.key in stored:
+                recipes.append(functools.partial(_stored, parameter.key))
+            elif self._computation.gradient_reads(index):
+                recipes.append(unfolding.recipe(parameter.key))
+            else:
+                recipes.append(functools.partial(_zeros, parameter.value))
+        return recipes
+
+
+def _stored(key: Hashable, stored: Mapping[Hashable, tf.Tensor]) -> tf.Tensor:
+    return stored[key]
+
+
+def _zeros(like: np.ndarray, stored: Mapping[Hashable, tf.Tensor]) -> tf.Tensor:
+    return tf.zeros(like.shape, to_tf(like.dtype))

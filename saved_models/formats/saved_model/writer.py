@@ -1,0 +1,258 @@
+"""Traced signatures as one TensorFlow object with shared variables, written as a SavedModel."""
+
+import collections
+import dataclasses
+import functools
+import hashlib
+import inspect
+import uuid
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import tensorflow as tf
+
+from jax2tf._base.errors import ConversionError
+from jax2tf._base.sizes import Sizes
+from jax2tf._call_tf.tracing.graphs import STATE_MUTEX_PREFIX, walk
+from jax2tf._compat.tensorflow.saving import AutoTrackable, as_if_saving, captured_resources
+from jax2tf._convert import Computation, Options, first_line
+from jax2tf._xla import Target, call_region
+from jax2tf.primitives.emit.interpreter import Halving, Program, Weight
+
+from ...capture.function import Function
+from ...capture.signature import layout
+from ...store.folder import DEFAULT_SIGNATURE, DRY_RUN_PREFIX, GRAPH_FILES, XLA_OP, check_folder
+from ...verify.rows.proof import padded
+from .gradients import InputGradient
+from .state import exclusive, transaction
+from .variables import Variables
+
+type Tensors = list[tf.Tensor]
+
+# Signatures fold shared weights each in their own way, as long as that adds no more than this.
+_MAX_GROWTH = 1.05
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    backend: str
+    target: Target
+    precision: str | None = None
+    trainable: bool = False
+    batch_buckets: Sequence[int] = ()
+
+
+def write(path: Path, functions: Sequence[Function], settings: Settings) -> list[str]:
+    """Writes the graph and the weights. Returns the equations that were left to XLA regions."""
+    written = {p.key for function in functions for p in function.traced.written}
+    bodies = _bodies(functions, settings, written)
+    variables = _variables(bodies, settings, written)
+    root, functions_by_name, signatures = AutoTrackable(), {}, {}
+    options = tf.saved_model.SaveOptions(experimental_custom_gradients=True)
+    mutex = STATE_MUTEX_PREFIX + uuid.uuid4().hex
+    with as_if_saving(options):
+        for body in bodies:
+            function, name = body.function, body.function.name
+            specs = list(function.inputs.values())
+            concrete, dry_run = body.trace(variables)
+            signatures[name] = functions_by_name[name] = concrete
+            if function.is_stateful or not written.isdisjoint(body.keys):
+                signatures[name] = exclusive(concrete, specs, mutex)
+            if dry_run is not None:
+                signatures[DRY_RUN_PREFIX + name] = exclusive(dry_run, specs, mutex)
+    stored = variables.by_keys.values()
+    root.weights = {variable.name.removesuffix(":0"): variable for variable in stored}
+    resources = [
+        item for signature in signatures.values() for item in captured_resources(signature)
+    ]
+    assets = [asset for f in functions for stage in f.stages for asset in stage.assets]
+    used = list({id(item): item for item in (*stored, *resources, *assets)}.values())
+    root.variables = [item for item in used if isinstance(item, tf.Variable)]
+    root.trainable_variables = [v for v in root.variables if v.trainable and settings.trainable]
+    root.resources = [item for item in used if not isinstance(item, tf.Variable)]
+    for function in functions:
+        is_main = function.name == DEFAULT_SIGNATURE or len(functions) == 1
+        call = _structured(function, functions_by_name[function.name])
+        if is_main:
+            root.__call__ = call  # type: ignore[method-assign]
+        if function.name not in (DEFAULT_SIGNATURE, "signatures", *dir(root)):
+            setattr(root, function.name, call)
+    tf.saved_model.save(root, str(path), signatures, options)
+    if root.resources:
+        _rename_tables(path)
+    return [region for body in bodies for region in body.regions]
+
+
+def _rename_tables(path: Path) -> None:
+    """TensorFlow names a lookup table after the author's path to its vocabulary file."""
+    model = check_folder(path)
+    graph = model.meta_graphs[0].graph_def
+    for node in (*graph.node, *(node for f in graph.library.function for node in f.node_def)):
+        if "Table" in node.op and "shared_name" in node.attr and node.attr["shared_name"].s:
+            name = node.attr["shared_name"]
+            name.s = f"table_{hashlib.sha256(name.s).hexdigest()}".encode()
+    (path / GRAPH_FILES[0]).write_bytes(model.SerializeToString())
+    (path / "fingerprint.pb").unlink(missing_ok=True)  # it describes the graph as it was
+
+
+class _Body:
+    """Emits one signature. `weights` are what its JAX program reads, folded or not."""
+
+    def __init__(
+        self, function: Function, settings: Settings, unfrozen: set[Hashable], halving: Halving
+    ) -> None:
+        self.function, self._settings = function, settings
+        traced = function.traced
+        weights = [Weight(p.name, p.value, p.key) for p in traced.parameters]
+        self._program: Program | None = None
+        folded_keys = {}
+        if settings.trainable or settings.backend == "xla":
+            options = Options(settings.backend, settings.target)
+            with function.dtypes():
+                self._computation = Computation(traced.jaxpr, options)
+        else:
+            frozen = {i: weight for i, weight in enumerate(weights) if weight.key not in unfrozen}
+            with function.dtypes():
+                self._program = Program(
+                    traced.jaxpr,
+                    frozen=frozen,
+                    precision=settings.precision,
+                    portable=settings.backend == "tf",
+                    halving=halving,
+                )
+            folded, self._program.weights = self._program.weights, []
+            self._folded = len(folded)
+            folded_keys = {v: weight.key for v, weight in zip(self._program.graph.inputs, folded)}
+            weights = [*folded, *(weight for weight in weights if weight.key in unfrozen)]
+        self.weights = weights
+        self.keys = [weight.key for weight in weights]
+        self._gradient = InputGradient(function, settings.backend, settings.target, folded_keys)
+
+    @property
+    def regions(self) -> list[str]:
+        return self._program.regions if self._program else []
+
+    def trace(self, variables: Variables) -> tuple[Any, Any]:
+        """The concrete function from named inputs to named outputs, and its dry run, if any."""
+        function, buckets = self.function, self._settings.batch_buckets
+        specs = list(function.inputs.values())
+
+        def traced(pad: bool) -> Any:
+            def serve(*inputs: tf.Tensor) -> Any:
+                changes: list[Tensors] = []
+                run: Callable[[Tensors], Tensors] = functools.partial(self._run, variables, changes)
+                if pad:
+                    run = padded(run, function, buckets)
+                answer = function.answer(run(function.operands(inputs)))
+                return (answer, changes) if function.is_stateful else answer
+
+            with function.dtypes():
+                return tf.function(serve, autograph=False).get_concrete_function(*specs)
+
+        concrete = traced(pad=False)
+        # Plain ops compile nothing, so padding would only slow them.
+        if buckets and any(op.type == XLA_OP for op in walk(concrete.graph)):
+            concrete = traced(pad=True)
+        if not function.is_stateful:
+            return concrete, None
+        with function.dtypes():
+            commit = functools.partial(self._commit, variables)
+            return transaction(concrete, specs, commit), transaction(concrete, specs, None)
+
+    def _run(self, variables: Variables, changes: list[Tensors], operands: Tensors) -> Tensors:
+        """The JAX function's outputs. `changes` gets what `_commit` needs."""
+        traced, postprocess = self.function.traced, self.function.postprocess
+        weights = variables.read(self.keys)
+        args = [*operands, *(traced.tf_state.read() if traced.tf_state else ())]
+        results = self._emit(weights, args)
+        if not self._settings.trainable:
+            results = self._gradient.attach(results, args, dict(zip(self.keys, weights)), variables)
+        outputs, state, tf_values = traced.split(results)
+        if traced.tf_state and postprocess and postprocess.summary.variables:
+            traced.tf_state.write(tf_values)  # `postprocess` sees the new values
+            tf_values = []
+        changes += [state, tf_values]
+        return outputs
+
+    def _emit(self, weights: Tensors, args: Tensors) -> Tensors:
+        if self._program:
+            fallback = functools.partial(call_region, target=self._settings.target)
+            return self._program.emit(
+                [*weights[self._folded :], *args],
+                Sizes.solve(self.function.avals, args[: len(self.function.avals)]),
+                weights[: self._folded],
+                None if self._settings.backend == "tf" else fallback,
+            )
+        if not self._settings.trainable:
+            return self._computation.emit([*weights, *args])
+        results = self._computation([*weights, *args])
+        if error := self._computation.gradient_error():
+            raise ConversionError(
+                f"trainable=True needs a gradient, but signature '{self.function.name}' has none: "
+                f"{first_line(error)}\nChange that operation, or leave trainable out."
+            ) from error
+        return results
+
+    def _commit(self, variables: Variables, changes: list[Tensors]) -> None:
+        traced, (state, tf_values) = self.function.traced, changes
+        for parameter, value in zip(traced.written, state, strict=True):
+            variables.write(parameter.key, value)
+        if traced.tf_state and tf_values:
+            traced.tf_state.write(tf_values)
+
+
+def _bodies(
+    functions: Sequence[Function], settings: Settings, written: set[Hashable]
+) -> list[_Body]:
+    """The fastest forms of the signatures in which they still share one copy of their weights."""
+    parameters = [p for function in functions for p in function.traced.parameters]
+    shared = {key for key, n in collections.Counter(p.key for p in parameters).items() if n > 1}
+    for halving in Halving:
+        bodies = [_Body(function, settings, written, halving) for function in functions]
+        # Halves are counted in elements, since two copies in bfloat16 take no more bytes than one.
+        measure = "nbytes" if halving is Halving.NONE else "size"
+        stored = _total((weight for body in bodies for weight in body.weights), measure)
+        if not shared or stored <= _MAX_GROWTH * _total(parameters, measure):
+            return bodies
+        del bodies
+    return [_Body(function, settings, written | shared, Halving.NONE) for function in functions]
+
+
+def _total(weights: Iterable[Any], measure: str) -> int:
+    return sum({weight.key: getattr(weight.value, measure) for weight in weights}.values())
+
+
+def _variables(bodies: Sequence[_Body], settings: Settings, written: set[Hashable]) -> Variables:
+    weights: dict[Hashable, Weight] = {}
+    for body in bodies:
+        weights |= {weight.key: weight for weight in body.weights if weight.key not in weights}
+        body.weights = []
+    trainable = {p.key for body in bodies for p in body.function.traced.parameters if p.trainable}
+    trainable = trainable - written if settings.trainable else set()
+    return Variables(weights, trainable, stack=settings.backend == "auto")
+
+
+def _structured(function: Function, signature: Any) -> Any:
+    """The signature as Python callers know the function: by its own arguments and results."""
+    arguments, results = layout(function.arguments), layout(function.results)
+    specs = list(function.inputs.values())
+
+    def call(*args: Any) -> Any:
+        inputs = dict(zip(tf.nest.flatten(arguments), tf.nest.flatten(args)))
+        outputs = signature(*(inputs[position] for position in range(len(specs))))
+        return jax.tree.map(lambda position: outputs[function.outputs[position]], results)
+
+    names = function.argument_names[: len(arguments)]
+    # TensorFlow's loader takes a function that starts with `self` for a method.
+    if len(names) != len(arguments) or "self" in names or not all(map(str.isidentifier, names)):
+        names = [f"input_{index}" for index in range(len(arguments))]
+    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    vars(call)["__signature__"] = inspect.Signature([inspect.Parameter(n, kind) for n in names])
+    spec = lambda position: tf.type_spec_from_value(None) if position is None else specs[position]
+    structure = tf.nest.map_structure(spec, arguments)
+    # Without an input signature, the loaded function would be traced for each new shape.
+    function_of_specs = tf.function(call, input_signature=structure, autograph=False)
+    function_of_specs.get_concrete_function()
+    return function_of_specs

@@ -1,0 +1,210 @@
+"""`save_tflite`: plain ops, through TensorFlow's converter, checked in LiteRT."""
+
+import collections
+import dataclasses
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any, NoReturn
+
+import tensorflow as tf
+from jax.extend import core
+
+from jax2tf._base.dtypes import tensor_spec
+from jax2tf._base.errors import ConversionError, import_extra
+from jax2tf._base.sizes import Sizes
+from jax2tf._call_tf.tracing.graphs import walk
+from jax2tf._compat.jax.jaxprs import source_line
+from jax2tf._compat.tensorflow.lite import ConverterError, keep_infinities
+from jax2tf.primitives.emit.interpreter import Program, Weight
+
+from ..capture.signature import Signature
+from ..store.folder import StrPath, brief
+from ..store.publish import publishing_file
+from ..verify.compare import Arrays, check_reduced
+from ..verify.reference import Tolerance
+from .model_file import FileReport, ModelFile
+
+# Each quantization, and what to try if it ruins a model.
+_QUANTIZATIONS = {
+    "float16": "Leave quantize out.",
+    "dynamic": 'Try quantize="float16".',
+    "int8": 'Give examples that cover the range of real inputs, or try quantize="dynamic".',
+}
+# A mean relative error. Eight bits cost a deep network about a tenth, with its classes intact.
+_RUINOUS_ERROR = 0.25
+_MAX_BYTES = 2**31  # of a FlatBuffer
+_MAX_LINES = 10
+
+
+def save_tflite(
+    path: StrPath,
+    fn: Any,
+    inputs: Any,
+    params: Any = None,
+    quantize: str | None = None,
+    examples: Any = None,
+    *,
+    polymorphic_shapes: Any = None,
+    polymorphic_constraints: Sequence[str] = (),
+    tolerance: Tolerance = None,
+) -> FileReport:
+    """Writes a JAX function as a TFLite file of builtin ops that was checked against `jax.jit`.
+
+    Args:
+      path: the file. It is replaced only once the new model has passed.
+      fn: a function, or a module of Flax, Equinox or Keras.
+      inputs: a pytree of `tf.TensorSpec`s for each argument. Sizes may be None.
+      params: if given, `fn` is called as `fn(params, *args)`.
+      quantize: "float16" or "dynamic" stores the weights in 16 or 8 bits. "int8" also computes in
+        8 bits, with ranges taken from `examples`. Inputs and outputs keep their types.
+      examples: argument tuples to check the model on. By default they are made up.
+      polymorphic_shapes: as in `save`.
+      polymorphic_constraints: as in `save`.
+      tolerance: as in `save`.
+    """
+    if quantize not in (None, *_QUANTIZATIONS):
+        raise ValueError(
+            f"quantize must be None or one of {list(_QUANTIZATIONS)}, but got {quantize!r}."
+        )
+    if quantize == "int8" and examples is None:
+        raise ValueError('quantize="int8" takes its ranges from examples. Pass some real inputs.')
+    import_extra("ai_edge_litert", "tflite")
+    signature = Signature(
+        fn,
+        inputs,
+        params,
+        polymorphic_shapes=polymorphic_shapes,
+        polymorphic_constraints=polymorphic_constraints,
+        examples=examples,
+    )
+    with publishing_file(path) as draft:
+        model = ModelFile("TFLite", signature, tolerance)
+        graph = _Graph(model)
+        # A quantized model is allowed errors, which could hide a wrong conversion.
+        content = graph.convert(None)
+        passed = model.reference.check(graph.answers(content))
+        if quantize:
+            content = graph.convert(quantize)
+            cause, advice = f'quantize="{quantize}"', _QUANTIZATIONS[quantize]
+            errors = check_reduced(
+                model.reference.cases(), graph.answers(content), cause, advice, _RUINOUS_ERROR
+            )
+            passed = passed._replace(errors=errors)
+        draft.write_bytes(content)
+    ops = dict(collections.Counter(op.name for op in _operators(content)).most_common())
+    return dataclasses.replace(model.report(path, content, passed), quantize=quantize, ops=ops)
+
+
+class _Graph:
+    """The model as a TensorFlow function, with its weights as constants."""
+
+    def __init__(self, model: ModelFile) -> None:
+        self._requests, function = model.requests, model.function
+        parameters = function.traced.parameters
+        frozen = {i: Weight(p.name, p.value, p.key) for i, p in enumerate(parameters)}
+        with function.dtypes():
+            program = Program(function.traced.jaxpr, frozen=frozen, lite=True)
+        self._sites = _number_nodes(program)
+        if (size := sum(weight.value.nbytes for weight in program.weights)) >= _MAX_BYTES:
+            raise ConversionError(
+                f"the weights take {size / 2**30:.1f} GiB, but TFLite's converter holds 2 GiB."
+            )
+
+        @tf.function(autograph=False)
+        def serve(*tensors: tf.Tensor) -> dict[str, tf.Tensor]:
+            weights = [tf.constant(weight.value) for weight in program.weights]
+            sizes = Sizes.solve(function.avals, tensors)
+            return function.answer(program.emit(tensors, sizes, weights))
+
+        specs = map(tf.TensorSpec.from_spec, map(tensor_spec, function.avals), function.inputs)
+        with function.dtypes():
+            self._serve = serve.get_concrete_function(*specs)
+
+    def convert(self, quantize: str | None) -> bytes:
+        converter = tf.lite.TFLiteConverter.from_concrete_functions([self._serve], tf.Module())
+        # An op without a builtin then comes back by name, and not as pages of MLIR on stderr.
+        converter.allow_custom_ops = True
+        if quantize != "int8":  # whose ranges must be finite
+            keep_infinities(converter)
+        if quantize:
+            converter.optimizations = [tf.lite.Optimize.DEFAULT]
+        if quantize == "float16":
+            converter.target_spec.supported_types = [tf.float16]
+        if quantize == "int8":
+            converter.representative_dataset = lambda: iter(self._requests)
+        try:
+            content = converter.convert()
+        except (ConverterError, RuntimeError, ValueError) as error:
+            cause = re.search(r"error: (.*)", str(error))
+            names = str(getattr(error, "errors", "")) + str(error)
+            self._refuse({cause[1] if cause else brief(error): names}, quantize)
+        missing = collections.defaultdict[str, str](str)
+        for op in _operators(content):
+            if op.is_custom:
+                missing[f"TFLite has no builtin {op.name} for these types"] += self._names(op)
+        if missing:
+            self._refuse(missing, quantize)
+        return content
+
+    def answers(self, content: bytes) -> list[Arrays]:
+        litert = import_extra("ai_edge_litert.interpreter", "tflite")
+        try:
+            run = litert.Interpreter(model_content=content).get_signature_runner()
+            return [run(**request) for request in self._requests]
+        except (RuntimeError, ValueError) as error:
+            failed = re.findall(r"Node number (\d+) \((\w+)\)", str(error))[:1]
+            ops = [op for op in _operators(content) if (str(op.index), op.name) in failed]
+            cause = brief(error).partition("Node number")[0] or brief(error)
+            self._refuse({f"LiteRT fails: {cause}": "".join(map(self._names, ops))})
+
+    def _names(self, op: _Operator) -> str:
+        """The TensorFlow ops behind `op`. A model's output loses its name, but not its type."""
+        if self._sources(op.output):
+            return f"{op.output} "
+        plain = op.name.replace("_", "").lower()
+        return "".join(f"{o.name} " for o in walk(self._serve.graph) if o.type.lower() == plain)
+
+    def _sources(self, names: str) -> list[str]:
+        """The equations behind the ops that a text names, by each name's innermost number."""
+        numbers = re.findall(r"eqn(\d+)(?![^\s;]*eqn\d)", names)
+        sites = [self._sites[int(number)] for number in numbers]
+        return list(dict.fromkeys(f"{s[0].primitive.name} at {source_line(*s)}" for s in sites))
+
+    def _refuse(self, names_by_cause: dict[str, str], quantize: str | None = None) -> NoReturn:
+        lines = [
+            f"  {source}: {cause:.200}\n"
+            for cause, names in names_by_cause.items()
+            for source in self._sources(names) or ["the model"]
+        ]
+        advice = _QUANTIZATIONS[quantize] if quantize else "Write them with other operations."
+        text = "".join(lines[:_MAX_LINES])
+        raise ConversionError(f"these equations do not work in TFLite:\n{text}{advice}") from None
+
+
+def _number_nodes(program: Program) -> list[tuple[core.JaxprEqn, ...]]:
+    """Puts a number in the names of each node's ops, and returns the equations by number."""
+    nodes = [node for node in program.graph.walk() if node.site.equations]
+    for number, node in enumerate(nodes):
+        node.site = node.site._replace(scope=f"{node.site.scope}/eqn{number}")
+    return [node.site.equations for node in nodes]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Operator:
+    index: int  # in its subgraph
+    name: str
+    is_custom: bool
+    output: str
+
+
+def _operators(content: bytes) -> Iterator[_Operator]:
+    schema = import_extra("ai_edge_litert.schema_py_generated", "tflite")
+    builtins = {code: name for name, code in vars(schema.BuiltinOperator).items() if name.isupper()}
+    model = schema.Model.GetRootAs(content)
+    for graph in map(model.Subgraphs, range(model.SubgraphsLength())):
+        for index in range(graph.OperatorsLength()):
+            op = graph.Operators(index)
+            code = model.OperatorCodes(op.OpcodeIndex())
+            custom = (code.CustomCode() or b"").decode()
+            output = graph.Tensors(op.Outputs(0)).Name().decode() if op.OutputsLength() else ""
+            yield _Operator(index, custom or builtins[code.BuiltinCode()], bool(custom), output)

@@ -1,0 +1,138 @@
+"""A copy of a SavedModel whose XLA modules an older TensorFlow can run."""
+
+import dataclasses
+import functools
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+from jax.extend.mlir import ir
+
+from jax2tf._base.errors import ConversionError, ModelError
+from jax2tf._xla import Reader, Target, written_for
+
+from .store.folder import (
+    GRAPH_FILES,
+    XLA_OP,
+    StrPath,
+    check_folder,
+    local_path,
+    reachable_nodes,
+    read_metadata,
+    write_metadata,
+)
+from .store.publish import publishing
+from .store.records import EXAMPLES_FILE
+from .store.requirements import require_release
+from .verify.replay import verify
+
+# The fingerprint is a hash of the old graph.
+_NOT_COPIED = (*GRAPH_FILES, "fingerprint.pb")
+
+
+@dataclasses.dataclass(frozen=True)
+class Retargeted:
+    path: Path
+    min_tf_version: str
+    modules: int  # how many distinct XLA modules were rewritten
+    examples: int  # how many stored examples the copy was verified on
+    gradient_problem: str | None  # why the copy's saved gradient still needs a newer TensorFlow
+
+    def __str__(self) -> str:
+        check = (
+            f"The copy gives JAX's values on its {self.examples} stored examples."
+            if self.examples
+            else "It has no stored examples, so its answers were not checked."
+        )
+        problem = self.gradient_problem
+        gradient = f"\nOnly its gradient, which serving does not use, is left behind: {problem}"
+        return (
+            f"Wrote {self.path} for TensorFlow {self.min_tf_version} or newer. "
+            f"XLA modules rewritten: {self.modules}. {check}{gradient if problem else ''}"
+        )
+
+
+def retarget(path: StrPath, destination: StrPath, *, min_tf_version: str = "2.18") -> Retargeted:
+    """Publishes the copy at `destination`, or says which op needs a newer TensorFlow."""
+    reader = Target(min_tf_version).reader
+    source = local_path(path)
+    model = check_folder(source, read_weights=True)
+    if source.resolve() in local_path(destination).resolve().parents:
+        raise ModelError(f"'{destination}' is inside '{source}'. Choose a path outside the model.")
+
+    # A function is stored once for each signature that calls it.
+    rewrite = functools.cache(functools.partial(_rewritten, source, reader))
+    forward = {
+        node.attr["module"].s
+        for graph in model.meta_graphs
+        for node in reachable_nodes(graph.graph_def, _saved_functions(graph))
+        if node.op == XLA_OP
+    }
+    gradient_problem = None
+    for node in _xla_nodes(model):
+        try:
+            node.attr["module"].s = rewrite(node.attr["module"].s)
+        except ConversionError as error:
+            if node.attr["module"].s in forward:
+                raise
+            gradient_problem = str(error)
+        node.attr["version"].i = min(node.attr["version"].i, reader.op_version)
+        if not reader.reads_shardy and "use_shardy_partitioner" in node.attr:
+            del node.attr["use_shardy_partitioner"]
+    require_release(model, min_tf_version)
+
+    with publishing(destination) as draft:
+        _copy_files(source, draft.path)
+        (draft.path / GRAPH_FILES[0]).write_bytes(model.SerializeToString(deterministic=True))
+        if metadata := read_metadata(source):
+            write_metadata(draft.path, dataclasses.replace(metadata, min_tf_version=reader.name))
+        examples = verify(draft.path).examples if (source / EXAMPLES_FILE).exists() else 0
+    modules = rewrite.cache_info().currsize
+    return Retargeted(draft.published, reader.name, modules, examples, gradient_problem)
+
+
+def _saved_functions(meta_graph: Any) -> set[str]:
+    """The functions that `tf.saved_model.load` offers."""
+    return {
+        name
+        for node in meta_graph.object_graph_def.nodes
+        for name in (
+            *node.function.concrete_functions,
+            node.bare_concrete_function.concrete_function_name,
+        )
+        if name
+    }
+
+
+def _xla_nodes(model: Any) -> Iterator[Any]:
+    for meta_graph in model.meta_graphs:
+        graph = meta_graph.graph_def
+        for nodes in (graph.node, *(function.node_def for function in graph.library.function)):
+            yield from (node for node in nodes if node.op == XLA_OP)
+
+
+def _rewritten(source: Path, reader: Reader, module: bytes) -> bytes:
+    try:
+        return written_for(reader, module).module
+    except ir.MLIRError, jax.errors.JaxRuntimeError:
+        raise ModelError(
+            f"'{source}' holds an XLA module that JAX {jax.__version__} cannot read. It is "
+            "corrupt, or a newer JAX wrote it; in that case, upgrade JAX."
+        ) from None
+
+
+def _copy_files(source: Path, destination: Path) -> None:
+    """Unlike `shutil.copytree`, this does not make the copy of a read-only model read-only."""
+    for folder, _, names in os.walk(source, onerror=_raise, followlinks=True):
+        copy = destination / Path(folder).relative_to(source)
+        copy.mkdir(exist_ok=True)
+        for name in names:
+            if copy != destination or name not in _NOT_COPIED:
+                shutil.copyfile(Path(folder, name), copy / name)
+
+
+def _raise(error: OSError) -> None:
+    raise error

@@ -1,0 +1,323 @@
+"""`save`: trace, write beside the target, reload, compare with JAX, and only then publish."""
+
+import dataclasses
+import itertools
+import shutil
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import tensorflow as tf
+from tqdm import tqdm
+
+from jax2tf._base.errors import ConversionError, ModelError, VerificationError
+from jax2tf._base.jaxprs import equations
+from jax2tf._xla import Target
+
+from .capture.function import Function
+from .capture.memory import release, without_full_collections
+from .capture.signature import Signature, check_name
+from .formats.saved_model.writer import Settings, write
+from .store import records, row_facts, user_files
+from .store.folder import (
+    DEFAULT_SIGNATURE,
+    Metadata,
+    SignatureMetadata,
+    StrPath,
+    check_folder,
+    write_metadata,
+)
+from .store.inspect import Report, inspect
+from .store.publish import Version, check_target, publishing
+from .store.requirements import has_xla_module, require_release
+from .verify import examples as _examples
+from .verify.checks import Checked, Checks
+from .verify.reference import Tolerance
+from .verify.rows import proof
+
+_BACKENDS = ("auto", "tf", "xla", "fastest")
+_DEFAULT_RELEASE = "2.18"
+_DEFAULT_PLATFORMS = ("cpu", "cuda")
+
+
+def save(
+    path: StrPath,
+    fn: Any,
+    inputs: Any = None,
+    params: Any = None,
+    *,
+    polymorphic_shapes: Any = None,
+    polymorphic_constraints: Sequence[str] = (),
+    preprocess: Callable[..., Any] | None = None,
+    postprocess: Callable[[Any], Any] | None = None,
+    examples: Any = None,
+    store_examples: bool = False,
+    tolerance: Tolerance = None,
+    backend: str = "auto",
+    precision: str | None = None,
+    trainable: bool = False,
+    version: Version = None,
+    batch_buckets: Sequence[int] | None = None,
+    independent_rows: bool | None = None,
+    min_tf_version: str | None = None,
+    platforms: Sequence[str] | None = None,
+) -> Report:
+    """Writes a JAX function as a SavedModel that was checked against `jax.jit`.
+
+    `path` holds the previous model, whole, until the new one has passed.
+
+    Args:
+      path: the model's folder. Only a SavedModel or an empty folder is replaced.
+      fn: a function, a module of Flax, Equinox or Keras, a `jax.export.Exported`, a `Signature`,
+        or a dict of them by name. The arrays that it closes over become named variables.
+      inputs: a pytree of `tf.TensorSpec`s for each argument, as a client sends them.
+      params: if given, `fn` is called as `fn(params, *args)`.
+      polymorphic_shapes: as in `convert`, for the JAX arguments after `params`.
+      polymorphic_constraints: facts about those sizes, such as "length <= 512".
+      preprocess: a TensorFlow function from the inputs to the argument, or the tuple of them.
+      postprocess: a TensorFlow function from the result of `fn` to the outputs.
+      examples: argument tuples to verify the model on. By default they are made up.
+      store_examples: ships `examples` in the model, for `jax2tf verify` and warm-up. By default it
+        holds only made-up inputs of their shapes.
+      tolerance: the largest absolute error to accept in the float outputs, or a dict of them by
+        the outputs' names. By default it follows from the precision of each output.
+      backend: "auto" for plain ops, with XLA only where there are none; "tf" for plain ops alone;
+        "xla" for one XlaCallModule; or "fastest", to time "auto" and "xla" and keep the better.
+      precision: "bfloat16" runs matrix products and convolutions in that type.
+      trainable: keeps the original weights and JAX's gradient, for fine-tuning in TensorFlow.
+      version: a number or "next", to add a version under the TF Serving base path `path`.
+      batch_buckets: the batch sizes to warm up and, where XLA runs, to pad each batch to.
+      independent_rows: True if no row of a batch influences another, though `save` cannot prove
+        it. False keeps requests out of each other's batches.
+      min_tf_version: the oldest TensorFlow that must run the model, from "2.15" up. By default
+        it is "2.18", or the oldest that has the ops of `preprocess` and `postprocess`.
+      platforms: what to compile for besides "cpu", of "cuda", "rocm" and "tpu". By default, XLA
+        programs cover "cuda".
+
+    Returns:
+      A report. Printed, it shows the signatures, the largest error and the commands that serve.
+    """
+    own = Signature(
+        fn,
+        inputs,
+        params,
+        polymorphic_shapes=polymorphic_shapes,
+        polymorphic_constraints=polymorphic_constraints,
+        preprocess=preprocess,
+        postprocess=postprocess,
+        examples=examples,
+        independent_rows=independent_rows,
+    )
+    signatures = _signatures(own)
+    release = _DEFAULT_RELEASE if min_tf_version is None else min_tf_version
+    target = Target(release, _DEFAULT_PLATFORMS if platforms is None else platforms)
+    # The model is verified here, on the CPU.
+    target = dataclasses.replace(target, platforms=["cpu", *(target.platforms or ())])
+    settings = Settings(backend, target, precision, bool(trainable), _buckets(batch_buckets))
+    candidates = _candidates(settings, signatures, platforms)
+    check_target(path, version)
+
+    steps = 3 + 2 * len(candidates)
+    layout = "{desc} {bar} {n}/{total} [{elapsed}]"
+    bar = tqdm(desc="Tracing", total=steps, leave=False, disable=None, bar_format=layout)
+    with bar, without_full_collections():
+
+        def step(text: str) -> None:
+            bar.update()
+            bar.set_description_str(text)
+
+        functions = [Function(name, signature) for name, signature in signatures.items()]
+        step("Running the examples in JAX")
+        export = _Export(functions, settings, Checks(functions, tolerance, store_examples), step)
+        with publishing(path, version) as draft:
+            export.write_best(draft.path, candidates)
+            if min_tf_version is not None:
+                require_release(check_folder(draft.path), min_tf_version)
+            report = inspect(draft.path)
+            step("Publishing")
+    return dataclasses.replace(report, path=draft.published)
+
+
+def _signatures(own: Signature) -> dict[str, Signature]:
+    fn = {DEFAULT_SIGNATURE: own.fn} if isinstance(own.fn, Signature) else own.fn
+    if not isinstance(fn, Mapping) or callable(fn):
+        return {DEFAULT_SIGNATURE: own}
+    if not fn:
+        raise ValueError("the dict of signatures is empty.")
+    if isinstance(own.examples, Iterator):  # each signature reads them
+        examples = list(itertools.islice(own.examples, _examples.MAX_EXAMPLES + 1))
+        own = dataclasses.replace(own, examples=examples)
+    signatures = {}
+    for name, entry in fn.items():
+        check_name("a signature", name)
+        if not isinstance(entry, Signature):
+            entry = Signature(entry)
+        # What a signature leaves open comes from the arguments of `save`.
+        is_open = lambda value: value is None or (isinstance(value, tuple) and not value)
+        chosen = {key: value for key, value in vars(entry).items() if not is_open(value)}
+        signatures[name] = dataclasses.replace(own, **chosen)
+    return signatures
+
+
+def _buckets(sizes: Any) -> list[int]:
+    if sizes is None:
+        return []
+    sizes = sizes.tolist() if isinstance(sizes, np.ndarray) else sizes
+    if not (
+        isinstance(sizes, list | tuple | range | set)
+        and 0 < len(sizes) <= 100
+        and all(np.issubdtype(type(size), np.integer) and 0 < size <= 2**16 for size in sizes)
+    ):
+        raise ValueError(
+            "batch_buckets must list up to 100 batch sizes from 1 to 65536, such as [1, 8, 32], "
+            f"but got {sizes!r:.80}."
+        )
+    return sorted(set(map(int, sizes)))
+
+
+def _candidates(
+    settings: Settings, signatures: Mapping[str, Signature], platforms: Sequence[str] | None
+) -> dict[str, str]:
+    """The back ends to try, each with the reason for it if that is known already."""
+    backend = settings.backend
+    if backend not in _BACKENDS:
+        raise ValueError(f"backend must be one of {_BACKENDS}, but got {backend!r}.")
+    if settings.precision not in (None, "bfloat16"):
+        raise ValueError(f'precision must be None or "bfloat16", but got {settings.precision!r}.')
+    is_exported = any(isinstance(s.fn, jax.export.Exported) for s in signatures.values())
+    if is_exported and backend == "tf":
+        raise ConversionError(
+            'an exported function is XLA code, so backend="tf" needs its Python function instead.'
+        )
+    if backend in ("tf", "xla"):
+        candidates = {backend: f'backend="{backend}" was asked for'}
+    elif accelerators := [name for name in platforms or () if name != "cpu"]:
+        candidates = {"xla": f"platforms names {accelerators[0]}"}
+    elif is_exported:
+        candidates = {"xla": "an exported function is XLA code already"}
+    elif backend == "fastest" and not settings.precision:
+        candidates = {"auto": "", "xla": ""}
+    else:
+        candidates = {"auto": ""}
+    if settings.precision and settings.trainable:
+        raise ValueError("precision is for inference, so it does not go with trainable=True.")
+    if settings.precision and "xla" in candidates:
+        raise ValueError(f"precision needs plain ops, but {candidates['xla']}.")
+    return candidates
+
+
+def _why_rows_stay_apart(function: Function, buckets: Sequence[int]) -> str | None:
+    """Why requests to this signature may be neither joined nor padded, if they may not."""
+    claim = function.signature.independent_rows
+    if claim is None:
+        reason = proof.mixing_in_program(function)
+    elif not claim:
+        reason = "independent_rows is False"
+    elif function.is_stateful or proof.batch_size(function) is None:
+        raise ModelError(
+            f"independent_rows is True, but in signature '{function.name}', "
+            f"{proof.mixing_in_program(function)}. Leave independent_rows out."
+        )
+    else:
+        reason = None
+    if reason and buckets:
+        raise ModelError(
+            f"batch_buckets needs rows that do not influence each other, but in signature "
+            f"'{function.name}', {reason}. Leave batch_buckets out, or pass independent_rows=True "
+            "if you know better."
+        )
+    return reason
+
+
+@dataclasses.dataclass
+class _Outcome:
+    """A model that was written and has passed."""
+
+    folder: Path
+    regions: list[str]
+    checked: Checked
+
+
+class _Export:
+    def __init__(
+        self,
+        functions: list[Function],
+        settings: Settings,
+        checks: Checks,
+        step: Callable[[str], None],
+    ) -> None:
+        self._functions, self._settings = functions, settings
+        self._checks, self._step = checks, step
+        self._rows = {f.name: _why_rows_stay_apart(f, settings.batch_buckets) for f in functions}
+
+    def write_best(self, path: Path, candidates: Mapping[str, str]) -> None:
+        outcomes, failures = {}, {}
+        for backend in candidates:
+            try:
+                outcomes[backend] = self._try(path.with_name(backend), backend, len(candidates) > 1)
+            except (ConversionError, VerificationError) as error:
+                failures[backend] = error
+        if not outcomes:
+            raise next(iter(failures.values()))
+        backend = min(outcomes, key=lambda name: outcomes[name].checked.seconds)
+        best = outcomes[backend]
+        reason = candidates[backend]
+        if len(candidates) > 1:
+            results = [f"{n} took {1e3 * o.checked.seconds:.3g} ms" for n, o in outcomes.items()]
+            results += [f"{name} failed" for name in failures]
+            reason = "on the examples, " + " and ".join(results)
+        path.rmdir()
+        shutil.move(best.folder, path)  # which copies where a folder cannot be renamed
+        self._write_records(path, backend, reason, best)
+
+    def _try(self, folder: Path, backend: str, timed: bool) -> _Outcome:
+        self._step("Writing the model")
+        release(self._functions)
+        settings = dataclasses.replace(self._settings, backend=backend)
+        regions = write(folder, self._functions, settings)
+        row_facts.write(folder, self._rows)
+        release(self._functions)
+        self._step("Comparing it with JAX")
+        return _Outcome(folder, regions, self._checks.run(folder, settings, timed=timed))
+
+    def _write_records(self, path: Path, backend: str, reason: str, outcome: _Outcome) -> None:
+        settings, checked = self._settings, outcome.checked
+        records.write_cases(path, checked.stored)
+        records.write_warmup(path, checked.warmup)
+        if settings.batch_buckets and all(map(proof.suits_server_batching, self._functions)):
+            records.write_batching_parameters(path, settings.batch_buckets)
+        if backend == "auto":
+            backend = (
+                "auto" if has_xla_module(check_folder(path).meta_graphs[0].graph_def) else "tf"
+            )
+            reason = reason or self._why_plain(backend, outcome.regions)
+        metadata = Metadata(
+            backend=backend,
+            reason=reason,
+            precision=settings.precision,
+            trainable=settings.trainable,
+            min_tf_version=settings.target.reader.name,
+            batch_buckets=list(settings.batch_buckets),
+            versions={"jax": jax.__version__, "tensorflow": tf.__version__},
+            signatures={
+                f.name: SignatureMetadata(
+                    list(f.inputs), f.outputs, f.is_stateful, checked.largest_errors[f.name]
+                )
+                for f in self._functions
+            },
+            warnings=checked.warnings,
+        )
+        write_metadata(path, metadata)
+        user_files.write_checksums(path)
+
+    def _why_plain(self, backend: str, regions: Sequence[str]) -> str:
+        reason = "every equation has a plain TensorFlow form"
+        if backend == "auto":
+            names = sorted({region.partition(" ")[0] for region in regions})
+            reason = f"plain ops, with XLA for {', '.join(names) or 'what has none'}"
+        used = {e.primitive.name for f in self._functions for e in equations(f.traced.jaxpr)}
+        if used & {"scan", "while"} and not self._settings.precision:
+            reason += '; if its loops are of small ops, backend="fastest" may be quicker'
+        return reason

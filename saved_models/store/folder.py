@@ -1,0 +1,253 @@
+"""Reading a SavedModel's folder, and saying what is wrong with one. Needs no JAX."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+from google.protobuf import message, text_format
+from tensorflow.core.protobuf import saved_model_pb2
+
+from jax2tf._base.errors import ModelError
+
+type StrPath = str | os.PathLike[str]
+
+# Raise it when a reader of the present format would misread the new one.
+FORMAT_VERSION = 2
+METADATA_FILE = "assets.extra/jax2tf.json"
+GRAPH_FILES = ("saved_model.pb", "saved_model.pbtxt")
+DEFAULT_SIGNATURE = tf.saved_model.DEFAULT_SERVING_SIGNATURE_DEF_KEY
+# A stateful signature has a twin under this prefix that changes nothing, for warm-up.
+DRY_RUN_PREFIX = "dry_run/"
+XLA_OP = "XlaCallModule"
+PYTHON_OPS = frozenset({"EagerPyFunc", "PyFunc", "PyFuncStateless"})
+# The checkpoint's last entry, so reading it shows a truncated file without reading the weights.
+_OBJECT_GRAPH_KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
+
+
+@dataclasses.dataclass(frozen=True)
+class SignatureMetadata:
+    inputs: list[str]  # in the order of the function's flattened arguments
+    outputs: list[str]
+    stateful: bool
+    largest_error: float | None  # None if no output was compared
+
+
+@dataclasses.dataclass(frozen=True)
+class Metadata:
+    """What `save` knows about a model that the graph does not tell."""
+
+    backend: str
+    reason: str
+    precision: str | None
+    trainable: bool
+    min_tf_version: str
+    batch_buckets: list[int]
+    versions: dict[str, str]
+    signatures: dict[str, SignatureMetadata]
+    warnings: list[str]
+    format_version: int = FORMAT_VERSION
+
+
+def local_path(path: StrPath) -> Path:
+    text = os.fspath(path)
+    if not text:
+        raise ModelError("the model's path is empty.")
+    if re.match(r"\w{2,}://", text):
+        raise ModelError(f"'{text}' is a URL. Use a local folder, and copy the model across.")
+    if "[" in text:
+        raise ModelError(
+            f"TensorFlow cannot read weights under '{text}', since it takes '[' for the start of "
+            "a pattern. Use a path without square brackets."
+        )
+    if "\\" in text and os.sep != "\\":
+        raise ModelError(
+            f"TensorFlow cannot read weights under '{text}', since it takes a backslash for an "
+            "escape. Separate folders with '/'."
+        )
+    return Path(text).expanduser()
+
+
+def is_saved_model(path: Path) -> bool:
+    return any((path / name).is_file() for name in GRAPH_FILES)
+
+
+def is_version(path: Path) -> bool:
+    """Whether TF Serving takes a child of a base path with this name for a version."""
+    return bool(re.fullmatch(r"-?[0-9]{1,19}", path.name)) and abs(int(path.name)) < 2**63
+
+
+def versions(base_path: StrPath) -> dict[int, Path]:
+    """The versions under a base path, lowest first."""
+    children = sorted(Path(base_path).iterdir(), reverse=True)
+    return dict(sorted({int(c.name): c for c in children if is_version(c)}.items()))
+
+
+def check_folder(path: StrPath, *, read_weights: bool = False) -> saved_model_pb2.SavedModel:
+    """Returns the parsed graph file, or raises a ModelError that says why `path` can't be loaded.
+
+    Damage in the middle of the weights shows only with `read_weights`, or when they are restored.
+    """
+    folder = local_path(path)
+    try:
+        _check_layout(folder)
+        read_metadata(folder)
+        model = _read_graph(folder)
+        _check_assets(folder, model)
+        if any(_has_checkpoint(graph) for graph in model.meta_graphs):
+            _check_weights(folder, read_weights)
+    except OSError as error:
+        raise ModelError(f"cannot read '{error.filename or folder}': {error.strerror}.") from None
+    return model
+
+
+@contextlib.contextmanager
+def explain_load_errors(path: StrPath) -> Iterator[None]:
+    """Checks the folder, and turns a failure to load it into a ModelError that names the cause."""
+    check_folder(path)
+    try:
+        yield
+    except (tf.errors.OpError, OSError, RuntimeError, ValueError, LookupError) as error:
+        check_folder(path, read_weights=True)
+        raise ModelError(f"TensorFlow cannot load '{path}': {brief(error)}") from error
+
+
+def brief(error: BaseException) -> str:
+    """The cause in an error, without the stack traces and node lists that TensorFlow adds."""
+    text = re.sub(r"\{\{.*?\}\}|\[\[.*?\]\]|\[Op:.*", "", getattr(error, "message", str(error)))
+    text = text.split("Original stack trace")[0]
+    lines = [line for line in text.splitlines() if line.strip()]
+    if "Graph execution error" in text:
+        lines = lines[-1:]
+    return " ".join(" ".join(lines).split())[:500] or type(error).__name__
+
+
+def reachable_nodes(graph_def: Any, also_called: Iterable[str] = ()) -> Iterator[Any]:
+    """The ops that a server, or a call of those functions, can run. A saved gradient's are not."""
+    functions = {function.signature.name: function for function in graph_def.library.function}
+    called = [functions[name] for name in also_called if name in functions]
+    pending = [*graph_def.node, *(node for function in called for node in function.node_def)]
+    while pending:
+        yield (node := pending.pop())
+        callees = [f.name for value in node.attr.values() for f in (value.func, *value.list.func)]
+        for name in (node.op, *callees):
+            if name in functions:
+                pending += functions.pop(name).node_def
+
+
+def read_metadata(path: StrPath) -> Metadata | None:
+    """The metadata that `save` wrote, or None for a model from elsewhere."""
+    file = Path(path, METADATA_FILE)
+    if not file.exists():
+        return None
+    try:
+        fields = json.loads(file.read_bytes())
+        if fields["format_version"] == 1:
+            fields = _from_format_1(fields)
+        if fields["format_version"] <= FORMAT_VERSION:
+            signatures = {
+                name: _from_fields(SignatureMetadata, entry)
+                for name, entry in fields["signatures"].items()
+            }
+            return _from_fields(Metadata, fields | {"signatures": signatures})
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise ModelError(f"'{file}' is truncated or corrupt ({error!r:.200}).") from None
+    raise ModelError(
+        f"'{path}' was written by a newer jax2tf: its metadata has format version "
+        f"{fields['format_version']}, and this release reads up to {FORMAT_VERSION}. "
+        "Upgrade jax2tf."
+    )
+
+
+def _from_format_1(fields: dict[str, Any]) -> dict[str, Any]:
+    """Its `rows_independent` came from samples, and is dropped."""
+    warnings = []
+    for name, facts in fields["signatures"].items():
+        warnings += [sensitive_warning(name, output) for output in facts["sensitive_outputs"]]
+        if facts["largest_error"] is None:
+            warnings.append(
+                f"signature '{name}' draws random numbers in TensorFlow, so only the shapes and "
+                "dtypes of its outputs were compared with JAX."
+            )
+    return fields | {"warnings": warnings, "format_version": 2}
+
+
+def sensitive_warning(signature: str, output: str) -> str:
+    return (
+        f"output '{output}' of signature '{signature}' differs from JAX, but only where JAX's own "
+        "value turns on rounding, or on the sign or order of eigenvectors."
+    )
+
+
+def write_metadata(path: Path, metadata: Metadata) -> None:
+    file = path / METADATA_FILE
+    file.parent.mkdir(exist_ok=True)
+    file.write_text(json.dumps(dataclasses.asdict(metadata), indent=2) + "\n")
+
+
+def _from_fields(cls: Any, fields: dict[str, Any]) -> Any:
+    """Ignores unknown fields, so that later releases can add some within one format version."""
+    return cls(**{field.name: fields[field.name] for field in dataclasses.fields(cls)})
+
+
+def _check_layout(folder: Path) -> None:
+    if not folder.exists():
+        raise ModelError(f"'{folder}' does not exist.")
+    if not folder.is_dir():
+        raise ModelError(f"'{folder}' is a file, but a SavedModel is a folder.")
+    if is_saved_model(folder):
+        return
+    if numbered := versions(folder):
+        raise ModelError(
+            f"'{folder}' is a base path that holds versions, not a SavedModel. "
+            f"Name one version, such as '{numbered[max(numbered)]}'."
+        )
+    raise ModelError(f"'{folder}' is not a SavedModel: saved_model.pb is missing.")
+
+
+def _read_graph(folder: Path) -> saved_model_pb2.SavedModel:
+    file = next(folder / name for name in GRAPH_FILES if (folder / name).is_file())
+    model = saved_model_pb2.SavedModel()
+    with contextlib.suppress(message.DecodeError, text_format.ParseError, UnicodeDecodeError):
+        if file.suffix == ".pb":
+            model.ParseFromString(file.read_bytes())
+        else:
+            text_format.Parse(file.read_bytes(), model)
+        if any(graph.graph_def.node for graph in model.meta_graphs):
+            return model
+    raise ModelError(f"'{file}' is truncated or corrupt. Copy or export the model again.")
+
+
+def _check_assets(folder: Path, model: saved_model_pb2.SavedModel) -> None:
+    for graph in model.meta_graphs:
+        for asset in graph.asset_file_def:
+            if not (folder / "assets" / asset.filename).exists():
+                raise ModelError(f"'{folder}' is incomplete: assets/{asset.filename} is missing.")
+
+
+def _has_checkpoint(graph: Any) -> bool:
+    return graph.HasField("object_graph_def") or any(
+        node.op in ("VarHandleOp", "VariableV2") for node in graph.graph_def.node
+    )
+
+
+def _check_weights(folder: Path, read_all: bool) -> None:
+    variables = folder / "variables"
+    for pattern in ("variables.index", "variables.data-*"):
+        if not any(variables.glob(pattern)):
+            raise ModelError(f"'{folder}' is incomplete: variables/{pattern} is missing.")
+    try:
+        reader = tf.train.load_checkpoint(str(variables / "variables"))
+        for key, dtype in reader.get_variable_to_dtype_map().items():
+            if key == _OBJECT_GRAPH_KEY or (read_all and dtype.is_numpy_compatible):
+                reader.get_tensor(key)
+    except (tf.errors.OpError, RuntimeError, ValueError, IndexError) as error:
+        raise ModelError(
+            f"the weights in '{variables}' are truncated or corrupt ({brief(error)}). "
+            "Copy or export the model again."
+        ) from None

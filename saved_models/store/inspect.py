@@ -1,0 +1,226 @@
+"""What a SavedModel takes, gives and needs, as `save` and `inspect` report it. Needs no JAX."""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+
+from jax2tf._base.errors import ModelError
+
+from . import commands as _commands
+from . import row_facts
+from .commands import Tensor
+from .folder import (
+    DEFAULT_SIGNATURE,
+    DRY_RUN_PREFIX,
+    Metadata,
+    StrPath,
+    check_folder,
+    local_path,
+    read_metadata,
+)
+from .records import BATCHING_FILE, EXAMPLES_FILE, example_inputs
+from .requirements import has_xla_module, needs_xla, newer_demand
+
+_REST_DTYPES = {
+    *("float32", "float64", "int8", "int16", "int32", "int64", "uint8", "uint32", "uint64"),
+    *("bool", "string"),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class SignatureReport:
+    inputs: dict[str, Tensor]
+    outputs: dict[str, Tensor]
+    # These are None for a model that `save` did not write.
+    rows_independent: bool | None = None
+    stateful: bool | None = None
+    why_not_batched: str | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Report:
+    """A model on disk. Print it, or read its fields.
+
+    Attributes:
+      backend: "tf" for plain ops, "xla" for XLA programs, "auto" for plain ops with XLA regions.
+      reason: why the model has that back end.
+      size: the bytes of all its files.
+      largest_error: the largest absolute difference from JAX in a float output of the examples.
+      min_tf_version: the oldest TensorFlow that it was written for.
+      serving_flags: what TF Serving needs besides the model's name, its path and the ports.
+    """
+
+    path: Path
+    backend: str
+    reason: str
+    signatures: dict[str, SignatureReport]
+    weights: dict[str, Tensor]
+    size: int
+    largest_error: float | None
+    precision: str | None
+    trainable: bool
+    min_tf_version: str
+    serving_flags: list[str]
+    warnings: list[str]
+    request: _commands.Request | None = dataclasses.field(repr=False)
+
+    @property
+    def needs_xla(self) -> bool:
+        return _commands.XLA_FLAG in self.serving_flags
+
+    @property
+    def commands(self) -> dict[str, str]:
+        """Shell commands that serve the model and query it."""
+        return _commands.commands(self.path, self.serving_flags, self.min_tf_version, self.request)
+
+    def to_json(self) -> dict[str, Any]:
+        fields = dataclasses.asdict(dataclasses.replace(self, request=None))
+        del fields["request"]
+        return fields | {"path": str(self.path), "commands": self.commands}
+
+    def __str__(self) -> str:
+        count = sum(math.prod(size or 0 for size in w.shape or ()) for w in self.weights.values())
+        kind = "trainable" if self.trainable else "for inference"
+        facts = [
+            ("Back end", f"{self.backend} ({self.reason})"),
+            ("Size", readable_size(self.size)),
+            ("Weights", f"{count:,} values in {len(self.weights)} variables, {kind}"),
+            ("TensorFlow", f"{self.min_tf_version} or newer"),
+        ]
+        if self.largest_error is not None:
+            precision = f", in {self.precision}" if self.precision else ""
+            facts.append(("Largest error", f"{self.largest_error:.2g} against JAX{precision}"))
+        lines = [f"SavedModel {self.path}", *(f"  {name + ':':15}{text}" for name, text in facts)]
+        for name, signature in self.signatures.items():
+            state = " (each call changes its state)" if signature.stateful else ""
+            lines.append(f"Signature {name}{state}")
+            lines += [f"  input   {key}: {tensor}" for key, tensor in signature.inputs.items()]
+            lines += [f"  output  {key}: {tensor}" for key, tensor in signature.outputs.items()]
+            if signature.why_not_batched:
+                lines.append(f"  requests must not share a batch: {signature.why_not_batched}")
+        servers = self.commands
+        query = servers.pop("curl", None)
+        lines += ["Serve it with one of", *(f"  {command}" for command in servers.values())]
+        lines += ["Query it with", f"  {query}"] if query else []
+        return "\n".join([*lines, *(f"Warning: {text}" for text in self.warnings)])
+
+
+def inspect(path: StrPath) -> Report:
+    """Describes any SavedModel, without loading its weights."""
+    folder = local_path(path)
+    graphs = check_folder(folder).meta_graphs
+    graph = next((g for g in graphs if tf.saved_model.SERVING in g.meta_info_def.tags), None)
+    if graph is None:
+        raise ModelError(f"'{folder}' has no graph with the tag 'serve', so no server can load it.")
+    metadata = read_metadata(folder)
+    signatures = dict(_signatures(graph, metadata))
+    flags = [_commands.XLA_FLAG] if needs_xla(graph.graph_def) else []
+    may_batch = not any(signature.why_not_batched for signature in signatures.values())
+    if may_batch and (folder / BATCHING_FILE).exists():
+        flags += _commands.BATCHING_FLAGS
+    errors = [s.largest_error for s in metadata.signatures.values()] if metadata else []
+    weights, trainable = _weights(graph)
+    written_by = ".".join(graph.meta_info_def.tensorflow_version.split(".")[:2])
+    release = metadata.min_tf_version if metadata else written_by
+    warnings = list(_warnings(signatures, metadata))
+    if metadata and (demand := newer_demand(graph.graph_def, release)):
+        release, op = demand
+        warnings.append(f"the model needs TensorFlow {release} or newer for its {op} op.")
+    foreign_backend = "xla" if has_xla_module(graph.graph_def) else "tf"
+    return Report(
+        path=folder,
+        backend=metadata.backend if metadata else foreign_backend,
+        reason=metadata.reason if metadata else "it was not written by jax2tf.save",
+        signatures=signatures,
+        weights=weights,
+        size=sum(file.stat().st_size for file in folder.rglob("*") if file.is_file()),
+        largest_error=max((error for error in errors if error is not None), default=None),
+        precision=metadata.precision if metadata else None,
+        trainable=metadata.trainable if metadata else trainable,
+        min_tf_version=release,
+        serving_flags=flags,
+        warnings=warnings,
+        request=_request(folder, signatures),
+    )
+
+
+def _signatures(graph: Any, metadata: Metadata | None) -> Iterator[tuple[str, SignatureReport]]:
+    known = metadata.signatures if metadata else {}
+    reasons = row_facts.read(graph)
+    for name, definition in sorted(graph.signature_def.items()):
+        if name.startswith(("__", DRY_RUN_PREFIX)) and name not in known:
+            continue
+        inputs, outputs = _tensors(definition.inputs), _tensors(definition.outputs)
+        independent = reasons[name] is None if reasons else None
+        stateful = known[name].stateful if name in known else None
+        yield name, SignatureReport(inputs, outputs, independent, stateful, reasons.get(name))
+
+
+def _tensors(infos: Mapping[str, Any]) -> dict[str, Tensor]:
+    return {name: _tensor(info.dtype, info.tensor_shape) for name, info in sorted(infos.items())}
+
+
+def _tensor(dtype: int, shape: Any) -> Tensor:
+    sizes = None if shape.unknown_rank else tuple(tf.TensorShape(shape))
+    return Tensor(tf.as_dtype(dtype).name if dtype else "composite", sizes)
+
+
+def _weights(graph: Any) -> tuple[dict[str, Tensor], bool]:
+    """The variables by name, and whether any is trainable."""
+    variables = [
+        node.variable for node in graph.object_graph_def.nodes if node.HasField("variable")
+    ]
+    entries = [(variable.name, _tensor(variable.dtype, variable.shape)) for variable in variables]
+    if not graph.HasField("object_graph_def"):  # TensorFlow 1
+        entries = [
+            (node.name, _tensor(node.attr["dtype"].type, node.attr["shape"].shape))
+            for node in graph.graph_def.node
+            if node.op in ("VarHandleOp", "VariableV2")
+        ]
+    weights: dict[str, Tensor] = {}
+    for index, (name, tensor) in enumerate(entries):
+        weights[f"{name}_{index}" if name in weights else name] = tensor
+    return weights, any(variable.trainable for variable in variables)
+
+
+def _warnings(
+    signatures: Mapping[str, SignatureReport], metadata: Metadata | None
+) -> Iterator[str]:
+    for name, signature in signatures.items():
+        for key, tensor in (*signature.inputs.items(), *signature.outputs.items()):
+            if tensor.dtype not in _REST_DTYPES:
+                yield (
+                    f"'{key}' of signature '{name}' is {tensor.dtype}, which REST cannot carry. "
+                    "Use gRPC, or cast it in preprocess or postprocess."
+                )
+    if metadata:
+        yield from metadata.warnings
+        if metadata.batch_buckets and any(s.why_not_batched for s in signatures.values()):
+            yield "batch_buckets was accepted on samples, without a proof. Save the model again."
+
+
+def _request(folder: Path, signatures: Mapping[str, SignatureReport]) -> _commands.Request | None:
+    """A request for the main signature, if REST can carry one."""
+    name = DEFAULT_SIGNATURE if DEFAULT_SIGNATURE in signatures else min(signatures, default=None)
+    if name is None:
+        return None
+    inputs, outputs = signatures[name].inputs, signatures[name].outputs
+    if not inputs or any(
+        t.dtype not in _REST_DTYPES for t in (*inputs.values(), *outputs.values())
+    ):
+        return None
+    examples = example_inputs(folder).get(name, []) if (folder / EXAMPLES_FILE).exists() else []
+    smallest = min(examples, key=lambda x: sum(a.size for a in x.values()), default=None)
+    return _commands.Request(name, inputs, smallest)
+
+
+def readable_size(size: float) -> str:
+    for unit in ("kB", "MB"):
+        size /= 1000
+        if size < 999:
+            return f"{size:.3g} {unit}"
+    return f"{size / 1000:.3g} GB"

@@ -1,0 +1,130 @@
+"""The files beside the graph: stored examples, and TF Serving's warm-up and batching settings."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import numpy as np
+import tensorflow as tf
+from google.protobuf import message, wrappers_pb2
+from tensorflow.core.framework import tensor_pb2
+
+from jax2tf._base.errors import ModelError
+
+from ..verify.compare import Arrays, Case
+from .folder import StrPath
+
+EXAMPLES_FILE = "assets.extra/jax2tf_examples"
+WARMUP_FILE = "assets.extra/tf_serving_warmup_requests"
+BATCHING_FILE = "batching_params.pbtxt"
+# TF Serving refuses to load a model that has more.
+_MAX_WARMUP_RECORDS = 1000
+_ARRAY_FIELDS = ("inputs", "expected", "slack")
+
+
+def write_cases(path: Path, cases: Iterable[Case]) -> None:
+    """Stores each case as a tf.train.Example of serialized tensors, named `field/name`."""
+
+    def encode(case: Case) -> bytes:
+        example = tf.train.Example()
+        features = example.features.feature
+        features["signature"].bytes_list.value.append(case.signature.encode())
+        for name, tolerance in case.tolerances.items():
+            features[f"tolerances/{name}"].float_list.value.append(tolerance)
+        for field in _ARRAY_FIELDS:
+            for name, array in getattr(case, field).items():
+                features[f"{field}/{name}"].bytes_list.value.append(_serialize(array))
+        return example.SerializeToString(deterministic=True)
+
+    _write_records(path / EXAMPLES_FILE, map(encode, cases))
+
+
+def read_cases(path: StrPath) -> list[Case]:
+    """The examples that the model was verified on, in the order in which they ran."""
+    file = Path(path, EXAMPLES_FILE)
+    if not file.exists():
+        raise ModelError(
+            f"'{path}' has no stored examples: {EXAMPLES_FILE} is missing. Only jax2tf.save "
+            "writes them, and `jax2tf inspect` says why if it did not."
+        )
+    try:
+        cases = [_decode(record.numpy()) for record in tf.data.TFRecordDataset(str(file))]
+    except tf.errors.OpError, message.DecodeError, LookupError:
+        cases = []
+    if not cases:
+        raise ModelError(f"'{file}' is truncated or corrupt. Copy or export the model again.")
+    return cases
+
+
+def example_inputs(path: StrPath) -> dict[str, list[Arrays]]:
+    """The stored requests of each signature."""
+    requests: dict[str, list[Arrays]] = {}
+    for case in read_cases(path):
+        requests.setdefault(case.signature, []).append(case.inputs)
+    return requests
+
+
+def write_warmup(path: Path, requests: Iterable[tuple[str, Arrays]]) -> None:
+    """Writes a PredictionLog for each distinct signature and set of input shapes."""
+    distinct = {(name, *(a.shape for a in inputs.values())): inputs for name, inputs in requests}
+    logs = [_prediction_log(str(key[0]), inputs) for key, inputs in distinct.items()]
+    _write_records(path / WARMUP_FILE, logs[:_MAX_WARMUP_RECORDS])
+
+
+def write_batching_parameters(path: Path, buckets: Sequence[int]) -> None:
+    lines = [
+        f"max_batch_size {{ value: {buckets[-1]} }}",
+        "batch_timeout_micros { value: 1000 }",
+        "max_enqueued_batches { value: 1000 }",
+        *(f"allowed_batch_sizes: {size}" for size in buckets),
+    ]
+    (path / BATCHING_FILE).write_text("\n".join(lines) + "\n")
+
+
+def _decode(record: bytes) -> Case:
+    features = tf.train.Example.FromString(record).features.feature
+    signature = features["signature"].bytes_list.value[0].decode()
+    case = Case(signature, {}, {}, {})
+    for key in sorted(features):
+        field, _, name = key.partition("/")
+        if field in _ARRAY_FIELDS:
+            serialized = features[key].bytes_list.value[0]
+            dtype = tf.as_dtype(tensor_pb2.TensorProto.FromString(serialized).dtype)
+            getattr(case, field)[name] = to_array(tf.io.parse_tensor(serialized, dtype))
+    for name in case.expected:
+        # Format 1 has one tolerance for all outputs.
+        key = "tolerance" if "tolerance" in features else f"tolerances/{name}"
+        case.tolerances[name] = features[key].float_list.value[0]
+    return case
+
+
+def to_array(tensor: tf.Tensor) -> np.ndarray:
+    """The tensor's value, with scalars as arrays too and strings as objects."""
+    return np.asarray(tensor.numpy(), tensor.dtype.as_numpy_dtype)
+
+
+def _serialize(array: np.ndarray) -> bytes:
+    return tf.make_tensor_proto(array).SerializeToString()
+
+
+def _prediction_log(signature: str, inputs: Arrays) -> bytes:
+    # Encoded by field number, since the package with these messages is an optional extra.
+    request = _field(1, _field(3, signature.encode()))  # model_spec.signature_name
+    for name, array in inputs.items():
+        request += _field(2, _field(1, name.encode()) + _field(2, _serialize(array)))  # inputs
+    return _field(6, _field(1, request))  # predict_log.request
+
+
+def _field(number: int, payload: bytes) -> bytes:
+    """A length-delimited protobuf field: BytesValue's encoding, under another tag."""
+    encoded = wrappers_pb2.BytesValue(value=payload).SerializeToString()
+    return bytes([number << 3 | 2]) + encoded[1:]
+
+
+def _write_records(file: Path, records: Iterable[bytes]) -> None:
+    records = list(records)
+    if not records:
+        return
+    file.parent.mkdir(exist_ok=True)
+    with tf.io.TFRecordWriter(str(file)) as writer:
+        for record in records:
+            writer.write(record)

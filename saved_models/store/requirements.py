@@ -1,0 +1,104 @@
+"""What a saved graph needs of the TensorFlow that runs it. Needs no JAX."""
+
+import base64
+import hashlib
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.core.framework import types_pb2
+
+from jax2tf._base.errors import ConversionError
+
+from .folder import XLA_OP, reachable_nodes
+from .op_history import ADDED, KNOWN_OPS, NEWEST
+
+_ADDED_IN = {feature: release for release, text in ADDED.items() for feature in text.split()}
+_KNOWN_OPS = frozenset(re.findall(r"\S{4}", KNOWN_OPS))
+
+
+def needs_xla(graph_def: Any) -> bool:
+    """Whether a server has to compile something: a module, or a function with `jit_compile`."""
+    library = graph_def.library.function
+    compiled = {function.signature.name for function in library if _must_compile(function)}
+    for node in reachable_nodes(graph_def):
+        callees = [f.name for value in node.attr.values() for f in (value.func, *value.list.func)]
+        if node.op == XLA_OP or _must_compile(node) or not compiled.isdisjoint([node.op, *callees]):
+            return True
+    return False
+
+
+def has_xla_module(graph_def: Any) -> bool:
+    return any(node.op == XLA_OP for node in reachable_nodes(graph_def))
+
+
+def _must_compile(node_or_function: Any) -> bool:
+    attributes = node_or_function.attr
+    return "_XlaMustCompile" in attributes and attributes["_XlaMustCompile"].b
+
+
+def oldest_tensorflow(graph_def: Any) -> tuple[str, str] | None:
+    """The oldest release that has all that the graph uses, and an op that needs it; None for 2.15.
+
+    Give it the graph as it is saved, without the attributes that have their default values. Every
+    function counts, since a loader imports even those that nothing calls.
+    """
+    functions = graph_def.library.function
+    names = {function.signature.name for function in functions}
+    nodes = [*graph_def.node, *(node for function in functions for node in function.node_def)]
+    demands = {
+        (_ADDED_IN[feature], node.op)
+        for node in nodes
+        for feature in _features(node)
+        if feature in _ADDED_IN
+    }
+    # Of any other op, we know only that the installed release has it.
+    installed = max(".".join(tf.__version__.split(".")[:2]), NEWEST, key=_numbers)
+    ops = {node.op for node in nodes} - names
+    demands |= {(installed, op) for op in ops if fingerprint(op) not in _KNOWN_OPS}
+    return max(sorted(demands), key=lambda demand: _numbers(demand[0]), default=None)
+
+
+def newer_demand(graph_def: Any, release: str) -> tuple[str, str] | None:
+    """What `oldest_tensorflow` gives, if that is newer than `release`."""
+    demand = oldest_tensorflow(graph_def)
+    return demand if demand and _numbers(demand[0]) > _numbers(release) else None
+
+
+def require_release(model: Any, release: str) -> None:
+    for graph in model.meta_graphs:
+        if demand := newer_demand(graph.graph_def, release):
+            needed, op = demand
+            raise ConversionError(
+                f"min_tf_version is {release}, but the model's {op} op needs TensorFlow {needed}. "
+                "Raise min_tf_version, or write that step with other ops."
+            )
+
+
+def _features(node: Any) -> Iterator[str]:
+    yield node.op
+    for name, value in node.attr.items():
+        if not name.startswith("_"):
+            yield from attribute_features(node.op, name, value)
+            yield from _types(value)
+
+
+def attribute_features(op: str, name: str, value: Any) -> list[str]:
+    """The attribute, and then its types and words, as the table spells them."""
+    words = [word.decode("latin-1") for word in (value.s, *value.list.s) if 0 < len(word) < 100]
+    return [f"{op}.{name}", *(f"{op}.{name}={entry}" for entry in (*_types(value), *words))]
+
+
+def _types(value: Any) -> list[str]:
+    known = types_pb2.DataType.DESCRIPTOR.values_by_number
+    return [known[n].name for n in (value.type, *value.list.type) if n and n in known]
+
+
+def fingerprint(op: str) -> str:
+    """Four letters, which keep the list of all ops short."""
+    return base64.b64encode(hashlib.sha256(op.encode()).digest()[:3]).decode()
+
+
+def _numbers(release: str) -> list[int]:
+    return [int(part) for part in re.findall(r"\d+", release)[:2]]

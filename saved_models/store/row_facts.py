@@ -1,0 +1,50 @@
+"""Which signatures may share a batch between requests. Needs no JAX.
+
+The fact is in the graph's file, so that no copy of a folder can deliver it late or out of date.
+"""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from jax2tf._compat.tensorflow.fingerprints import write_fingerprint
+
+from .folder import DRY_RUN_PREFIX, GRAPH_FILES, check_folder
+
+_COLLECTION = "jax2tf_rows"
+# What `save` gives the saved object. It stays when TensorFlow saves a loaded model again.
+_OUR_ATTRIBUTES = {"weights", "variables", "trainable_variables", "resources"}
+_NO_PROOF = "an earlier jax2tf or tf.saved_model.save wrote it without a proof about its rows"
+
+
+def write(folder: Path, reasons: Mapping[str, str | None]) -> None:
+    """Stores why each signature's rows may influence each other, or None where they cannot."""
+    model = check_folder(folder)
+    collection = model.meta_graphs[0].collection_def[_COLLECTION]
+    collection.bytes_list.value.append(json.dumps(reasons).encode())
+    (folder / GRAPH_FILES[0]).write_bytes(model.SerializeToString())
+    write_fingerprint(folder)
+
+
+def read(meta_graph: Any, *, trust_unmarked: bool = False) -> dict[str, str | None]:
+    """What `write` stored, for every signature.
+
+    It is empty for a model from elsewhere. With `trust_unmarked`, so it is for one of ours that
+    holds no such facts.
+    """
+    if _COLLECTION in meta_graph.collection_def:
+        stored = json.loads(meta_graph.collection_def[_COLLECTION].bytes_list.value[0])
+    elif _is_ours(meta_graph) and not trust_unmarked:
+        stored = {}
+    else:
+        return {}
+    return {
+        name: stored.get(name, stored.get(name.removeprefix(DRY_RUN_PREFIX), _NO_PROOF))
+        for name in meta_graph.signature_def
+    }
+
+
+def _is_ours(meta_graph: Any) -> bool:
+    roots = meta_graph.object_graph_def.nodes[:1]
+    return {child.local_name for root in roots for child in root.children} >= _OUR_ATTRIBUTES

@@ -1,0 +1,1 @@
+"""Holding a written model to what the user's function answers."""

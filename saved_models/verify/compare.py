@@ -1,0 +1,192 @@
+"""Deciding whether a model's outputs are JAX's. Needs no JAX."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from jax2tf._base.errors import VerificationError
+
+type Arrays = dict[str, np.ndarray]
+
+# By the least precise float that an output is computed in.
+TOLERANCES = {"float64": 1e-8, "float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
+# An element may be off by this many times what nudging the operands did to JAX's own value.
+_NOISE_MARGIN = 16
+# A lower precision ruins an output from this mean relative error, or this share of changed values.
+_RUINOUS_ERROR, _RUINOUS_CHANGES = 0.05, 0.5
+_KEEP_PRECISION = (
+    "Leave it out, or give the sensitive products precision=jax.lax.Precision.HIGHEST."
+)
+
+
+@dataclasses.dataclass
+class Case:
+    """One request, and what JAX answers."""
+
+    signature: str
+    inputs: Arrays
+    expected: Arrays
+    # For each output, relative to an element plus the output's typical size.
+    tolerances: dict[str, float]
+    # The further, absolute error allowed. A discrete value that differs is off by 1.
+    slack: Arrays = dataclasses.field(default_factory=dict)
+
+    def is_free(self, name: str) -> bool:
+        """Whether any value of this output is accepted."""
+        return name in self.slack and bool(np.isinf(self.slack[name]).all())
+
+
+def never_compared(cases: Iterable[Case]) -> list[tuple[str, str]]:
+    """The signatures' outputs about whose values these cases say nothing."""
+    compared: dict[tuple[str, str], bool] = {}
+    for case in cases:
+        for name, want in case.expected.items():
+            has_numbers = not is_inexact(want.dtype) or not want.size or np.isfinite(want).any()
+            key = case.signature, name
+            compared[key] = bool(compared.get(key) or (has_numbers and not case.is_free(name)))
+    return [key for key, is_compared in compared.items() if not is_compared]
+
+
+def has_nan(array: np.ndarray) -> bool:
+    return is_inexact(array.dtype) and bool(np.isnan(array).any())
+
+
+def is_inexact(dtype: Any) -> bool:
+    try:
+        ml_dtypes.finfo(dtype)
+    except ValueError:
+        return False
+    return True
+
+
+def widen(array: np.ndarray) -> np.ndarray:
+    return array.astype(np.complex128 if np.iscomplexobj(array) else np.float64)
+
+
+def distance(got: np.ndarray, want: np.ndarray) -> np.ndarray:
+    """Elementwise error: 0 between equal values, NaN included, and 1 between discrete ones."""
+    if not is_inexact(want.dtype):
+        return np.asarray(got != want, np.float64)
+    got, want = widen(got), widen(want)
+    with np.errstate(all="ignore"):
+        same = (got == want) | (np.isnan(got) & np.isnan(want))
+        return np.where(same, 0.0, np.nan_to_num(abs(got - want), nan=np.inf, posinf=np.inf))
+
+
+def magnitudes(array: np.ndarray) -> np.ndarray:
+    return np.nan_to_num(abs(widen(array)), nan=0.0, posinf=0.0)
+
+
+def wrong_elements(case: Case, name: str, got: np.ndarray) -> np.ndarray:
+    want = case.expected[name]
+    allowed: Any = case.slack.get(name, 0.0)
+    if is_inexact(want.dtype):
+        sizes = magnitudes(want)
+        allowed = allowed + case.tolerances[name] * (sizes + _typical(sizes))
+    return distance(got, want) > allowed
+
+
+def differing(case: Case, outputs: Mapping[str, np.ndarray]) -> list[str]:
+    """The outputs that are out of tolerance. A wrong name, dtype or shape raises at once."""
+    for name, want in case.expected.items():
+        got = outputs.get(name)
+        if got is None or (got.dtype, got.shape) != (want.dtype, want.shape):
+            found = "is missing" if got is None else f"is {got.dtype}{list(got.shape)}"
+            raise VerificationError(
+                f"{_subject(case, name)} {found}, but JAX gives {want.dtype}{list(want.shape)}."
+            )
+    return [name for name in case.expected if wrong_elements(case, name, outputs[name]).any()]
+
+
+def check(case: Case, outputs: Mapping[str, np.ndarray], advice: str = "") -> float:
+    """Returns the largest absolute error of the float outputs, or raises if an output is wrong."""
+    for name in differing(case, outputs):
+        _check_output(case, name, outputs[name], advice)
+    return largest_error(case, outputs)
+
+
+def _check_output(case: Case, name: str, got: np.ndarray, advice: str) -> None:
+    want, wrong = case.expected[name], wrong_elements(case, name, got)
+    if wrong.any():
+        worst = np.unravel_index(np.argmax(np.where(wrong, distance(got, want), -1)), wrong.shape)
+        raise VerificationError(
+            f"{_subject(case, name)} differs from JAX in {wrong.sum()} of {wrong.size} elements: "
+            f"at {list(map(int, worst))} it is {got[worst]!s:.80}, where JAX gives "
+            f"{want[worst]!s:.80}. {advice}".rstrip()
+        )
+
+
+def check_reduced(
+    cases: Sequence[Case],
+    answers: Sequence[Arrays],
+    cause: str,
+    advice: str = _KEEP_PRECISION,
+    ruinous_error: float = _RUINOUS_ERROR,
+) -> list[float]:
+    """The largest error of each answer of a model in a lower precision. Raises if it is ruined.
+
+    The cases get the slack to pass again on a machine that rounds differently.
+    """
+    shares: dict[tuple[str, str, bool], list[np.ndarray]] = {}
+    for case, outputs in zip(cases, answers, strict=True):
+        differing(case, outputs)
+        for name, want in case.expected.items():
+            if name in case.slack:  # it is random, or the user has set its tolerance
+                _check_output(case, name, outputs[name], advice)
+                continue
+            error = distance(outputs[name], want)
+            case.slack[name] = np.asarray(4 * error.max(initial=not is_inexact(want.dtype)))
+            if is_inexact(want.dtype):
+                error = error / (magnitudes(want) + _typical(magnitudes(want)))
+            shares.setdefault((case.signature, name, is_inexact(want.dtype)), []).append(error)
+    for (signature, name, is_float), errors in shares.items():
+        share = sum(error.sum() for error in errors) / max(sum(e.size for e in errors), 1)
+        if share > (ruinous_error if is_float else _RUINOUS_CHANGES):
+            damage = f"is off by {share:.0%} on average" if is_float else f"has {share:.0%} changed"
+            raise VerificationError(
+                f"{cause} ruins this model: output '{name}' of signature '{signature}' {damage}. "
+                + advice
+            )
+    return list(map(largest_error, cases, answers))
+
+
+def largest_error(case: Case, outputs: Mapping[str, np.ndarray]) -> float:
+    errors = [
+        distance(outputs[name], want)
+        for name, want in case.expected.items()
+        if is_inexact(want.dtype) and not case.is_free(name)
+    ]
+    return max((float(e.max(initial=0, where=np.isfinite(e))) for e in errors), default=0.0)
+
+
+def noise_slack(case: Case, names: Sequence[str], nudged: Iterable[Arrays]) -> Arrays:
+    """The slack that outputs deserve, given JAX's answers with slightly changed operands."""
+    noise = {name: np.zeros(case.expected[name].shape) for name in names}
+    for outputs in nudged:
+        for name in names:
+            if outputs[name].shape == noise[name].shape:
+                moved = distance(outputs[name], case.expected[name])
+                # A nudge across the edge of a function's domain says nothing about rounding.
+                noise[name] = np.maximum(noise[name], np.where(np.isfinite(moved), moved, 0))
+    for name in names:
+        if is_inexact(case.expected[name].dtype):
+            # What is left after cancellation takes few values, so an element may not move.
+            floor = min(noise[name].max(initial=0), case.tolerances[name] / 100)
+            noise[name] = np.maximum(noise[name], floor)
+    return {name: np.asarray(_NOISE_MARGIN * moved) for name, moved in noise.items()}
+
+
+def _typical(sizes: np.ndarray) -> float:
+    """The scale that rounding errors follow. Masking values such as -1e9 do not raise it."""
+    nonzero = sizes[sizes > 0]
+    if not nonzero.size:
+        return 1e-2
+    return float(min(nonzero.mean(), max(1.0, 100 * np.quantile(nonzero, 0.1, method="lower"))))
+
+
+def _subject(case: Case, name: str) -> str:
+    shapes = ", ".join(f"{key}{list(value.shape)}" for key, value in case.inputs.items())
+    return f"for inputs ({shapes}), output '{name}' of signature '{case.signature}'"

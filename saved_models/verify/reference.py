@@ -1,0 +1,303 @@
+"""What the user's function answers under `jax.jit`, and holding a converted model to that."""
+
+import contextlib
+import copy
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import tensorflow as tf
+
+from jax2tf._base.errors import ConversionError, Error, VerificationError
+
+from ..capture.function import Function
+from ..capture.memory import release
+from ..capture.trace import Traced
+from ..store.folder import brief, sensitive_warning
+from ..store.records import to_array
+from . import compare, examples, rounding
+from .compare import Arrays, Case
+from .deadline import Deadline
+from .precision import RANDOM, output_tolerances
+
+type Request = tuple[Function, Arrays]
+type Tolerance = float | Mapping[str, float] | None
+
+_MAX_NUDGED_RUNS = 12
+
+
+class Passed(NamedTuple):
+    """The cases that a model passed, with the slack that it needed."""
+
+    cases: list[Case]
+    errors: list[float]
+    warnings: list[str]
+
+
+class _Program(NamedTuple):
+    traced: Traced
+    exact: Callable[..., Any]
+    rough: Callable[..., Any]
+
+
+class Reference:
+    """Runs each signature's requests in order, with state carried from each to the next."""
+
+    def __init__(self, functions: Sequence[Function], tolerance: Tolerance = None) -> None:
+        self._functions = functions
+        self._tolerances = output_tolerances(functions)
+        self._accepted = _accepted_errors(functions, tolerance)
+        self._programs: dict[Hashable, _Program] = {}
+        self._deadline: Deadline | None = None
+        self._run([(f, request) for f in functions for request in examples.requests(f)])
+        for function in functions:
+            if function.model.may_take_one_example:
+                self._refuse_if_ambiguous(function)
+            if function.signature.examples is None:
+                self._look_for_numbers(function)
+        self._refuse_if_no_numbers()
+
+    def requests(self, function: Function) -> list[Arrays]:
+        return [request for owner, request in self._requests if owner is function]
+
+    def cases(self) -> list[Case]:
+        return [dataclasses.replace(case, slack=dict(case.slack)) for case in self._cases]
+
+    def on(self, requests: Sequence[Request], deadline: Deadline) -> Reference:
+        """The same functions on other requests, which may be outside of what they are meant for."""
+        other = copy.copy(self)
+        other._deadline = deadline
+        other._run(requests)
+        return other
+
+    def check(self, answers: Sequence[Arrays], advice: str = "") -> Passed:
+        """Raises if one of `answers` is wrong.
+
+        An output gets slack only where JAX's own value is as sensitive to rounding.
+        """
+        cases, errors = self.cases(), []
+        warnings = self.warnings()
+        for index, (case, outputs) in enumerate(zip(cases, answers, strict=True)):
+            names = [name for name in compare.differing(case, outputs) if name not in case.slack]
+            for runs in range(1, _MAX_NUDGED_RUNS + 1):
+                if set(names).isdisjoint(compare.differing(case, outputs)):
+                    break
+                if len(self._nudged) < runs:
+                    self._nudged.append(self._answers(np.random.default_rng(runs)))
+                case.slack |= compare.noise_slack(case, names, [r[index] for r in self._nudged])
+            errors.append(compare.check(case, outputs, advice))
+            warnings += [sensitive_warning(case.signature, name) for name in names]
+        return Passed(cases, errors, list(dict.fromkeys(warnings)))
+
+    def warnings(self) -> list[str]:
+        """What these requests cannot show."""
+        texts = []
+        for function in self._functions:
+            for name in function.outputs:
+                subject = f"output '{name}' of signature '{function.name}'"
+                if self._tolerances[function.name][name] == RANDOM:
+                    texts.append(
+                        f"{subject} depends on TensorFlow's random numbers, so only its shape and "
+                        "dtype were compared with JAX."
+                    )
+                elif self._accepted[function.name].get(name) == math.inf:
+                    texts.append(f"{subject} was not compared with JAX, as tolerance asks.")
+                elif name in self._always_with_nan(function):
+                    texts.append(
+                        f"{subject} holds NaN for every example, in JAX too, so those elements "
+                        "were not compared."
+                    )
+        return texts
+
+    def _run(self, requests: Sequence[Request]) -> None:
+        self._requests = list(requests)
+        self._nudged: list[list[Arrays]] = []
+        self._cases = list(map(self._case, self._requests, self._answers(None)))
+
+    def _case(self, request: Request, expected: Arrays) -> Case:
+        function, inputs = request
+        case = Case(function.name, inputs, expected, dict(self._tolerances[function.name]))
+        for name, tolerance in self._tolerances[function.name].items():
+            accepted = math.inf if tolerance == RANDOM else self._accepted[function.name].get(name)
+            if accepted is not None:
+                case.tolerances[name], case.slack[name] = 0.0, np.array(accepted, np.float64)
+        return case
+
+    def _always_with_nan(self, function: Function) -> list[str]:
+        own = [case for case in self._cases if case.signature == function.name]
+        lacking = {name for _, name in compare.never_compared(own)}
+        return [
+            name
+            for name in (function.outputs if own else ())
+            if not own[0].is_free(name)
+            and (name in lacking or all(compare.has_nan(case.expected[name]) for case in own))
+        ]
+
+    def _look_for_numbers(self, function: Function) -> None:
+        """Adds made-up requests in other ranges while JAX's answers hold NaN."""
+        for request in examples.in_other_ranges(function, self.requests(function)[-1]):
+            if not (lacking := self._always_with_nan(function)):
+                return
+            with contextlib.suppress(VerificationError, TimeoutError):
+                more = self.on([*self._requests, (function, request)], Deadline())
+                *before, added = more._cases
+                if any(_numbers(added, n) > max(_numbers(c, n) for c in before) for n in lacking):
+                    self._requests, self._cases = more._requests, more._cases
+
+    def _refuse_if_no_numbers(self) -> None:
+        free = {(c.signature, name) for c in self._cases for name in c.slack if c.is_free(name)}
+        for signature, name in compare.never_compared(self._cases):
+            if (signature, name) not in free:
+                raise VerificationError(
+                    f"output '{name}' of signature '{signature}' cannot be checked, since JAX "
+                    "gives only NaN or infinities for it. Pass examples for which it gives "
+                    f"numbers, or leave it unchecked with tolerance={{'{name}': math.inf}}."
+                )
+
+    def _refuse_if_ambiguous(self, function: Function) -> None:
+        """Nothing in a module says whether it is written for one example or for a batch."""
+        requests = [(function, request) for request in self.requests(function)]
+        try:
+            with self._running():
+                for request in requests:
+                    self._program(function, self._operands(*request), the_other_way=True)
+        except Exception:  # it runs only one way
+            return
+        with self._running():
+            chosen, other = (self._answer(*requests[-1], {}, None, way) for way in (False, True))
+        case = self._case(requests[-1], chosen)
+        with contextlib.suppress(VerificationError):  # another shape
+            if not compare.differing(case, other):
+                return
+        raise ConversionError(
+            f"the module of signature '{function.name}' runs both on the whole input and on each "
+            "row of it, with different results. Say which you mean: pass `lambda x: model(x)` "
+            "for the whole input, or `jax.vmap(model)` for each row."
+        )
+
+    @contextlib.contextmanager
+    def _running(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            # Accelerators multiply float32 matrices with fewer bits.
+            stack.enter_context(jax.default_device(jax.devices("cpu")[0]))
+            stack.enter_context(tf.device("CPU"))
+            for function in self._functions:
+                stack.enter_context(function.restoring_variables())
+            yield
+
+    def _answers(self, rng: np.random.Generator | None) -> list[Arrays]:
+        state: dict[Hashable, np.ndarray] = {}
+        with self._running():
+            return [self._answer(*request, state, rng) for request in self._requests]
+
+    def _operands(self, function: Function, inputs: Arrays) -> list[np.ndarray]:
+        with self._explained(function, "preprocess"):
+            tensors = function.operands([tf.constant(array) for array in inputs.values()])
+        return list(map(to_array, tensors))
+
+    def _answer(
+        self,
+        function: Function,
+        inputs: Arrays,
+        state: dict[Hashable, np.ndarray],
+        rng: np.random.Generator | None,
+        the_other_way: bool = False,
+    ) -> Arrays:
+        operands = self._operands(function, inputs)
+        traced, run, rough = self._program(function, operands, the_other_way)
+        with function.dtypes():
+            args = [*(state.get(p.key, p.value) for p in traced.parameters), *operands]
+            if traced.tf_state:
+                args += map(to_array, traced.tf_state.read())
+            if rng is not None:
+                args = [rounding.nudged(arg, self._nudge(function), rng) for arg in args]
+                run = functools.partial(rough, rng.uniform(0, 100))
+            elif self._deadline:
+                run = self._deadline.limit(traced.jaxpr, run)
+            results = [np.array(x) for x in run(traced.jaxpr.consts, *args)]
+            outputs, written, tf_values = traced.split(results)
+            for parameter, value in zip(traced.written, written):
+                # A random stream that no output depends on is not saved.
+                if parameter.origin != "seed" or parameter in function.traced.written:
+                    state[parameter.key] = value
+            if traced.tf_state:
+                traced.tf_state.write(list(map(tf.constant, tf_values)))
+        with self._explained(function, "postprocess"):
+            answer = function.answer(list(map(tf.constant, outputs)))
+        return {name: to_array(tensor) for name, tensor in answer.items()}
+
+    def _nudge(self, function: Function) -> float:
+        """The strictest tolerance, so that an imprecise output does not excuse a precise one."""
+        tolerances = self._tolerances[function.name].values()
+        floor = compare.TOLERANCES["float64" if function.is_64_bit else "float32"]
+        return max(floor, min(*tolerances, max(compare.TOLERANCES.values())))
+
+    def _program(
+        self, function: Function, operands: Sequence[np.ndarray], the_other_way: bool = False
+    ) -> _Program:
+        shapes = tuple(operand.shape for operand in operands)
+        key = function, shapes, the_other_way
+        if key not in self._programs:
+            release([function])
+            traced = function.as_called(shapes, the_other_way=the_other_way)
+            jaxpr = traced.jaxpr
+            # Closed-over weights are arguments here, or XLA would compile them into the program.
+            self._programs[key] = _Program(
+                traced,
+                jax.jit(functools.partial(jax.core.eval_jaxpr, jaxpr)),
+                jax.jit(functools.partial(rounding.run_roughly, jaxpr, self._nudge(function))),
+            )
+        return self._programs[key]
+
+    @contextlib.contextmanager
+    def _explained(self, function: Function, stage: str) -> Iterator[None]:
+        is_made_up = function.signature.examples is None or self._deadline is not None
+        try:
+            yield
+        except tf.errors.OpError as error:
+            if isinstance(error, Error) and not is_made_up:
+                raise
+            subject = "made-up inputs" if is_made_up else "one of the examples"
+            message = f"{stage} fails on {subject}: {brief(error)}"
+            if function.signature.examples is None:
+                message += " Pass examples that are valid requests."
+            raise VerificationError(message) from error
+
+
+def _numbers(case: Case, name: str) -> float:
+    """The share of an output's elements that are finite."""
+    array = case.expected.get(name, np.empty(0))
+    return float(np.isfinite(array).mean()) if array.size and array.dtype != object else 0.0
+
+
+def _accepted_errors(
+    functions: Sequence[Function], tolerance: Tolerance
+) -> dict[str, dict[str, float]]:
+    """The absolute error that the user accepts, for the outputs that `tolerance` covers."""
+    values = tolerance.values() if isinstance(tolerance, Mapping) else [tolerance]
+    if tolerance is not None and not all(map(_is_error_size, values)):
+        raise ValueError(
+            "tolerance must be a number from 0 up, or a dict of them by the outputs' names, but "
+            f"got {tolerance!r:.80}."
+        )
+    known = sorted({name for function in functions for name in function.outputs})
+    if isinstance(tolerance, Mapping) and (unknown := [n for n in tolerance if n not in known]):
+        raise ValueError(f"tolerance names {unknown[0]!r:.80}, but the outputs are {known}.")
+    accepted: dict[str, dict[str, float]] = {function.name: {} for function in functions}
+    for function in functions:
+        for name, spec in zip(function.outputs, jax.tree.leaves(function.results)):
+            if isinstance(tolerance, Mapping):
+                if name in tolerance:
+                    accepted[function.name][name] = float(tolerance[name])
+            elif tolerance is not None and (spec.dtype.is_floating or spec.dtype.is_complex):
+                accepted[function.name][name] = float(tolerance)
+    return accepted
+
+
+def _is_error_size(value: Any) -> bool:
+    is_number = isinstance(value, int | float | np.integer | np.floating)
+    return is_number and not isinstance(value, bool) and value >= 0

@@ -1,0 +1,204 @@
+"""Carrying facts about rows through a jaxpr, with its loops and branches."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from jax2tf._compat.jax.high_level import expanded
+from jax2tf._compat.jax.jaxprs import source_line
+from jax2tf.primitives.ir.graph import Graph, Node, Value, from_jaxpr
+
+from . import jax_row_numbers, tf_graph
+from .facts import (
+    COMBINES,
+    READS_POSITION,
+    READS_SIZE,
+    SHARED,
+    UNKNOWN,
+    Fact,
+    Mixed,
+    Rows,
+    aligned,
+    either,
+    first_mixed,
+    settled,
+)
+from .jax_axes import RULES
+from .jax_layouts import Batch, regrouped, reshaped
+
+# These parameters only spell out the results' shapes, which are checked.
+_SHAPES = ("shape", "new_sizes", "sizes", "slice_sizes", "limit_indices")
+_REGROUP = {"concatenate": "dimension", "split": "axis"}
+_FIRST_START = {"dynamic_slice": 1, "dynamic_update_slice": 2}
+
+
+def follow(jaxpr: Any, facts: Sequence[Fact], batch_size: Any) -> list[Fact]:
+    """The facts of a jaxpr's results, given those of its arguments."""
+    return _Proof(Batch(batch_size)).run(from_jaxpr(expanded(jaxpr)), facts)
+
+
+def _mixed(node: Node, problem: str) -> Mixed:
+    return Mixed(lambda: f"{node.op} at {source_line(*node.site.equations)} {problem}")
+
+
+class _Proof:
+    def __init__(self, batch: Batch) -> None:
+        self._batch = batch
+        self._facts: dict[Value, Fact] = {}
+
+    def run(self, graph: Graph, facts: Sequence[Fact]) -> list[Fact]:
+        self._facts.update(zip(graph.inputs, facts, strict=True))
+        for node in graph.nodes:
+            results = self._results(node, list(map(self._fact, node.inputs)))
+            for value, fact in zip(node.outputs, results, strict=True):
+                self._facts[value] = self._checked(node, value, fact)
+        return list(map(self._fact, graph.outputs))
+
+    def _fact(self, value: Value) -> Fact:
+        return SHARED if value.constant is not None else self._facts[value]
+
+    def _checked(self, node: Node, value: Value, fact: Fact) -> Fact:
+        """The fact, if the value's shape bears it out."""
+        if isinstance(fact, Rows) and not self._batch.fits(value, fact):
+            return _mixed(node, COMBINES)
+        if fact == SHARED and self._batch.axes(value):
+            return _mixed(node, READS_POSITION)
+        return fact
+
+    def _results(self, node: Node, facts: list[Fact]) -> Sequence[Fact]:
+        match node.op:
+            case "cond":
+                return self._cond(node, facts[0])
+            case "while":
+                return self._while(node, facts)
+            case "scan" if self._batch.is_in(node.params["length"]):
+                return self._map(node, facts)
+            case "scan":
+                return self._scan(node, facts)
+            case "optimization_barrier" | "device_put":
+                return facts
+            case "custom_linear_solve":
+                return self._linear_solve(node, facts)
+            case "call_tf":
+                return self._call_tf(node, facts)
+        return [self._primitive(node, facts)] * len(node.outputs)
+
+    def _primitive(self, node: Node, facts: list[Fact]) -> Fact:
+        batch = self._batch
+        if batch.is_in([value for name, value in node.params.items() if name not in _SHAPES]):
+            return _mixed(node, READS_SIZE)
+        if node.op in _FIRST_START and isinstance(facts[0], Rows):
+            # A slice of the whole axis is moved to its start, whatever the index.
+            facts[_FIRST_START[node.op] + facts[0].axis] = SHARED
+        if mixed := first_mixed(facts):
+            return jax_row_numbers.simplified(node, self._fact, batch) or mixed
+        rows = [(i, fact) for i, fact in enumerate(facts) if isinstance(fact, Rows)]
+        if not rows:
+            return self._without_rows(node)
+        if node.op == "reshape":
+            return reshaped(node, rows[0][1], batch) or _mixed(node, COMBINES)
+        if node.op not in RULES:
+            return _mixed(node, UNKNOWN)
+        moved = []
+        for operand, fact in rows:
+            axis = RULES[node.op](node, operand, fact.axis)
+            if axis is None:
+                return _mixed(node, COMBINES)
+            moved.append(Rows(axis, fact.run))
+        if not (result := aligned(moved)):
+            return _mixed(node, COMBINES)
+        if node.op in _REGROUP and node.params[_REGROUP[node.op]] == result.axis:
+            return regrouped(node, result, batch) or _mixed(node, COMBINES)
+        sizes = {node.inputs[operand].shape[fact.axis] for operand, fact in rows}
+        sizes |= {output.shape[result.axis] for output in node.outputs}
+        return result if len(sizes) == 1 else _mixed(node, COMBINES)
+
+    def _without_rows(self, node: Node) -> Fact:
+        """The result of shared operands, which may yet be as long as the batch."""
+        if node.op == "rng_uniform":
+            return _mixed(node, "draws new random numbers on each call")
+        axes = [axis for output in node.outputs for axis in self._batch.axes(output)]
+        if not axes:
+            return _mixed(node, READS_SIZE) if self._batch.is_in(node.params) else SHARED
+        axis = axes[0]
+        if node.op in ("broadcast_in_dim", "empty"):
+            return Rows(axis, None)
+        if node.op.startswith(("random_", "rng_")):
+            return _mixed(node, "draws random numbers for the whole batch from one key")
+        if node.op != "iota":
+            return _mixed(node, READS_POSITION)
+        if node.params["dimension"] not in axes:
+            return Rows(axis, None)
+        mixed = _mixed(node, READS_POSITION)
+        is_numbering = len(axes) == 1 and node.output.shape[axis] == self._batch.size
+        if is_numbering and jax_row_numbers.holds_any_row_number(node.output):
+            return jax_row_numbers.RowNumbers(mixed.explain, axis)
+        return mixed
+
+    def _cond(self, node: Node, index: Fact) -> list[Fact]:
+        if mixed := first_mixed([index]):
+            return [mixed] * len(node.outputs)
+        branches = [self.run(body, []) for body in node.bodies]
+        return [either(facts, _mixed(node, COMBINES)) for facts in zip(*branches)]
+
+    def _while(self, node: Node, facts: list[Fact]) -> list[Fact]:
+        condition, body = node.bodies
+        unproved = _mixed(node, COMBINES)
+
+        def step(carry: Sequence[Fact]) -> list[Fact]:
+            (goes_on,), results = self.run(condition, carry), self.run(body, carry)
+            if goes_on == SHARED:
+                return results
+            # Under `jax.vmap` there is a condition for each row, and a finished row stays as it is.
+            return [either([first_mixed([goes_on]) or goes_on, x], unproved) for x in results]
+
+        return settled(facts, step, unproved)
+
+    def _scan(self, node: Node, facts: list[Fact]) -> list[Fact]:
+        (body,), carried = node.bodies, node.params["carried"]
+        slices = [_shifted(fact, -1) for fact in facts[carried:]]
+        stacked: list[Fact] = []
+
+        def step(carry: Sequence[Fact]) -> list[Fact]:
+            results = self.run(body, [*carry, *slices])
+            stacked[:] = [_shifted(fact, 1) for fact in results[carried:]]
+            return results[:carried]
+
+        return [*settled(facts[:carried], step, _mixed(node, COMBINES)), *stacked]
+
+    def _map(self, node: Node, facts: list[Fact]) -> list[Fact]:
+        """A scan over the batch. In one step, that step's row is as good as shared."""
+        (body,), carried = node.bodies, node.params["carried"]
+        unproved, scanned = (
+            _mixed(node, "carries a value from one row to the next"),
+            facts[carried:],
+        )
+        rows = aligned([Rows(0, None), *(fact for fact in scanned if isinstance(fact, Rows))])
+        slices = [first_mixed([fact]) or SHARED for fact in scanned]
+        stacked = self.run(body, [*[unproved] * carried, *slices])[carried:]
+        results = [rows if rows and fact == SHARED else first_mixed([fact]) for fact in stacked]
+        return [*[unproved] * carried, *(fact or _mixed(node, COMBINES) for fact in results)]
+
+    def _linear_solve(self, node: Node, facts: list[Fact]) -> list[Fact]:
+        """Only `solve` runs. The other functions, whose constants come too, are for derivatives."""
+        counts = node.params["const_lengths"]
+        start = counts.matvec + counts.vecmat
+        operands = [*facts[start : start + counts.solve], *facts[sum(counts) :]]
+        return self.run(from_jaxpr(expanded(node.params["jaxprs"].solve), site=node.site), operands)
+
+    def _call_tf(self, node: Node, facts: list[Fact]) -> list[Fact]:
+        operands: list[Fact] = []
+        for value, fact in zip(node.inputs, facts):
+            if not isinstance(fact, Rows):
+                operands.append(first_mixed([fact]) or SHARED)
+            elif value.shape[fact.axis] == self._batch.size:
+                operands.append(Rows(fact.axis))
+            else:
+                operands.append(_mixed(node, UNKNOWN))
+        return tf_graph.follow(node.params["function"].concrete, operands, "call_tf")
+
+
+def _shifted(fact: Fact, axes: int) -> Fact:
+    if isinstance(fact, Rows):
+        return dataclasses.replace(fact, axis=fact.axis + axes)
+    return first_mixed([fact]) or SHARED

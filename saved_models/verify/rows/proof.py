@@ -1,0 +1,103 @@
+"""Whether requests may share a batch, and padding a batch to one of a few sizes."""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import tensorflow as tf
+
+from jax2tf._compat.jax.exports import explicit_constraints
+from jax2tf._compat.jax.jaxprs import dimension_variables
+
+from ...capture.function import Function
+from ..examples import batched_inputs
+from . import jax_program, tf_graph
+from .facts import SHARED, Fact, Mixed, Rows, first_mixed
+
+type Tensors = list[tf.Tensor]
+
+
+def batch_size(function: Function) -> Any:
+    """The dimension variable that leads the JAX arguments and results, if it does nothing else."""
+    outputs = function.traced.split(function.traced.jaxpr.out_avals)[0]
+    shapes = [aval.shape for aval in (*function.avals, *outputs)]
+    batch = next((s[0] for s in shapes if s and jax.export.is_symbolic_dim(s[0])), None)
+    if dimension_variables(batch) != {str(batch)}:
+        return None
+    for shape in shapes:
+        others = shape[1:] if shape and shape[0] == batch else shape
+        if any(str(batch) in dimension_variables(dim) for dim in others):
+            return None
+    return batch if all(aval.shape and aval.shape[0] == batch for aval in outputs) else None
+
+
+def mixing_in_program(function: Function) -> str | None:
+    """Why requests may not be joined or padded, or None if it is proved that they may.
+
+    The proof is that row `i` of each output depends only on row `i` of the batched inputs, the
+    other inputs and the weights: not on other rows, on `i`, or on the number of rows.
+    """
+    batch, batched = batch_size(function), batched_inputs(function)
+    if batch is None or not batched:
+        return "it has no batch size that leads its inputs and all of its outputs"
+    traced = function.traced
+    if function.is_stateful:
+        return "it changes its state on each call"
+    if traced.tf_state and traced.tf_state.random:
+        return "call_tf draws new random numbers on each call"
+    for text, _, _ in explicit_constraints(batch.scope):
+        if str(batch) in re.findall(r"\w+", text):
+            return f"the constraint '{text}' limits the size of a batch"
+
+    facts: list[Fact] = [Rows(0) if name in batched else SHARED for name in function.inputs]
+    if function.preprocess:
+        facts = tf_graph.follow(function.preprocess.graph, facts, "preprocess")
+    if mixed := first_mixed(facts):
+        return mixed.explain()
+    if facts != [Rows(0) if aval.shape[:1] == (batch,) else SHARED for aval in function.avals]:
+        return "the arguments of fn that are led by the batch size are not those that hold the rows"
+
+    tf_variables = len(traced.jaxpr.in_avals) - len(traced.parameters) - len(facts)
+    facts = [*[SHARED] * len(traced.parameters), *facts, *[SHARED] * tf_variables]
+    with function.dtypes():
+        results = traced.split(jax_program.follow(traced.jaxpr, facts, batch))[0]
+    # The shapes show that the batch leads each of them.
+    facts = [first_mixed([fact]) or Rows(0) for fact in results]
+    if function.postprocess:
+        facts = tf_graph.follow(function.postprocess.graph, facts, "postprocess")
+    for name, fact in zip(function.outputs, facts, strict=True):
+        if isinstance(fact, Mixed):
+            return fact.explain()
+        if fact != Rows(0):
+            return f"output '{name}' does not have one row for each row of the inputs"
+    return None
+
+
+def suits_server_batching(function: Function) -> bool:
+    """TF Serving joins requests along the first axis of every input, and only if the rest agree."""
+    shapes = [spec.shape for spec in function.inputs.values()]
+    return batched_inputs(function) == list(function.inputs) and all(
+        shape[1:].is_fully_defined() for shape in shapes
+    )
+
+
+def padded(
+    run: Callable[[Tensors], Tensors], function: Function, buckets: Sequence[int]
+) -> Callable[[Tensors], Tensors]:
+    """`run` on a batch that is filled up to the next bucket, or multiple of the largest one."""
+    batch = batch_size(function)
+    batched = [i for i, aval in enumerate(function.avals) if aval.shape and aval.shape[0] == batch]
+
+    def run_padded(operands: Tensors) -> Tensors:
+        rows = tf.shape(operands[batched[0]])[0]
+        sizes = np.array([0, *buckets], np.int32)
+        multiple = (rows + buckets[-1] - 1) // buckets[-1] * buckets[-1]
+        size = tf.reduce_min(tf.where(sizes >= rows, sizes, multiple))
+        # Copies of a real row, since zeros may be outside the function's domain.
+        indices = tf.minimum(tf.range(size), rows - 1)
+        filled = [tf.gather(x, indices) if i in batched else x for i, x in enumerate(operands)]
+        return [result[:rows] for result in run(filled)]
+
+    return run_padded

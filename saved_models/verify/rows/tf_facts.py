@@ -1,0 +1,86 @@
+"""Facts that only TensorFlow's tensors have, and an op together with what is known of it."""
+
+import dataclasses
+import sysconfig
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+
+from .facts import COMBINES, Fact, Mixed, first_mixed
+from .tf_constants import known_entries
+
+_NOT_THE_USERS = (sysconfig.get_path("purelib"), str(Path(__file__).parents[2]), "<frozen")
+
+
+@dataclasses.dataclass(frozen=True)
+class BatchSize(Mixed):
+    """The number of rows or, with `index`, a vector that has it there and is otherwise shared."""
+
+    index: int | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Ragged(Mixed):
+    """One part of the ragged or sparse rows that have one `source`, such as their "values"."""
+
+    source: object
+    part: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Step:
+    """An op, the facts of its operands, and the name that the user knows its graph by."""
+
+    op: tf.Operation
+    facts: Sequence[Fact]
+    role: str
+
+    def mixed(self, problem: str = COMBINES) -> Mixed:
+        return Mixed(lambda: f"{self.op.type} in {self.role}{_source_line(self.op)} {problem}")
+
+    def unproved(self) -> Mixed:
+        """The first operand's problem, or else this op's."""
+        return first_mixed(self.facts) or self.mixed()
+
+    def rank(self, operand: int = 0) -> int | None:
+        return self.op.inputs[operand].shape.rank
+
+    def constant(self, operand: int) -> Any:
+        """The operand as nested lists, with None for what is not known before it runs."""
+        value = known_entries(self.op.inputs[operand])
+        return None if value is None else value.tolist()
+
+    def axes(self, operand: int, rank: int | None) -> list[int] | None:
+        """An operand that names axes, counted from the front."""
+        value = self.constant(operand)
+        axes = value if isinstance(value, list) else [value]
+        if None in axes or (not rank and any(axis < 0 for axis in axes)):
+            return None
+        return [axis + rank if axis < 0 else axis for axis in axes]
+
+
+# The fact of all of an op's results, or one for each; None if the rule proves nothing.
+type Rule = Callable[[Step], Fact | list[Fact] | None]
+
+
+def registrar[R](rules: dict[str, R]) -> Callable[[str], Callable[[R], R]]:
+    """A decorator that files a rule under each op in a text."""
+
+    def for_ops(names: str) -> Callable[[R], R]:
+        def register(rule: R) -> R:
+            rules.update(dict.fromkeys(names.split(), rule))
+            return rule
+
+        return register
+
+    return for_ops
+
+
+def _source_line(op: tf.Operation) -> str:
+    for frame in reversed(list(op.traceback or ())):
+        name = frame.filename
+        if not name.startswith(_NOT_THE_USERS) and "__autograph_generated" not in name:
+            return f" at {name}:{frame.lineno}"
+    return ""
