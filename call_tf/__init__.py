@@ -1,7 +1,7 @@
 """TensorFlow functions as a JAX primitive.
 
-`_call` traces the user's function into a `Function`, and `_primitive` binds it. Every
-transformation derives another `Function`: `_state` makes variables and randomness explicit,
+`_call` traces the user's function into a `TfFunction`, and `_primitive` binds it. Every
+transformation derives another `TfFunction`: `_state` makes variables and randomness explicit,
 `_derivatives` differentiates, `_batching` vectorizes. `_lowering` embeds the result as HLO, or
 calls it on the host.
 """

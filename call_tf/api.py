@@ -8,14 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax2tf._base import embedded
+from jax2tf._base.graphs import Kind
 from jax2tf._compat.jax.primitives import is_concrete, is_staging
 
 from .primitive import ORDERED, UNORDERED, call, call_p, inferred_effect
 from .state import explicit
 from .tracing.callee import Callee, Default, flatten_arguments
 from .tracing.eager import call_eagerly, call_on_tape
-from .tracing.function import Function
-from .tracing.graphs import Kind
+from .tracing.function import TfFunction
 
 
 def call_tf(
@@ -45,7 +45,7 @@ def call_tf(
         raise TypeError(f"call_tf needs a callable, but got {type(callable_tf).__name__}")
     callee = Callee(callable_tf, output_shape_dtype)
 
-    def effect_of(function: Function) -> Any:
+    def effect_of(function: TfFunction) -> Any:
         if ordered:
             return ORDERED
         if has_side_effects is None and not call_tf_graph:
@@ -71,7 +71,7 @@ def call_tf(
 
 
 def _bind(
-    function: Function, arrays: Sequence[Any], effect_of: Callable[[Function], Any], graph: bool
+    function: TfFunction, arrays: Sequence[Any], effect_of: Callable[[TfFunction], Any], graph: bool
 ) -> list[Any]:
     """Calls the function. Inside `convert`, its state comes from refs and goes back to them."""
     refs = embedded.bound_refs()
@@ -86,10 +86,10 @@ def _bind(
 
 
 def call_with_state(
-    function: Function,
+    function: TfFunction,
     arrays: Sequence[Any],
     read: Callable[[int | str], Any],
-    effect_of: Callable[[Function], Any],
+    effect_of: Callable[[TfFunction], Any],
     graph: bool = False,
 ) -> tuple[list[Any], dict[int | str, Any]]:
     """The results, and the state that changed. The keys are the variables' ids, and "seed"."""
@@ -105,7 +105,7 @@ def call_with_state(
     return results[:count], changes
 
 
-def _call_silently(*arrays: Any, function: Function, effect: Any, graph: bool) -> list[Any]:
+def _call_silently(*arrays: Any, function: TfFunction, effect: Any, graph: bool) -> list[Any]:
     if Kind.OPAQUE in function.summary.kinds and not function.repeatable:
         function = explicit.silenced(function, may_rerun=effect is None)
         effect = effect and inferred_effect(function)

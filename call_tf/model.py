@@ -11,13 +11,13 @@ import tensorflow as tf
 
 from jax2tf._base.dtypes import is_differentiable
 from jax2tf._base.errors import ModelError, ShapeError
+from jax2tf._base.graphs import Kind
 from jax2tf._base.variables import SEED, draw_seed, from_operand, operand_type, to_operand
 
 from .api import call_with_state
 from .primitive import inferred_effect
 from .tracing.callee import Callee, as_array, flatten_arguments
-from .tracing.function import Function
-from .tracing.graphs import Kind
+from .tracing.function import TfFunction
 from .tracing.transfer import eager_scope, to_array, to_tensor
 
 type Arrays = dict[str, jax.Array]
@@ -148,7 +148,7 @@ def _tables(tf_object: Any) -> Sequence[Any]:
     return [d for d in descendants if isinstance(d, tf.saved_model.experimental.TrackableResource)]
 
 
-def _check_covered(function: Function, names: Mapping[Any, str], state: Arrays) -> None:
+def _check_covered(function: TfFunction, names: Mapping[Any, str], state: Arrays) -> None:
     missing = [f"the variable '{v.name}'" for v in function.variables if id(v) not in names]
     if function.is_random and SEED_NAME not in state:
         missing.append("random numbers")
@@ -165,6 +165,6 @@ def _required(values: Arrays, name: str) -> jax.Array:
     return values[name]
 
 
-def _effect(function: Function) -> Any:
+def _effect(function: TfFunction) -> Any:
     """A model's own tables don't change, so only printing and the like count."""
     return inferred_effect(function) if Kind.OPAQUE in function.summary.kinds else None

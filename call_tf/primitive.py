@@ -12,11 +12,12 @@ import jax
 from jax.experimental import roofline
 from jax.extend import core
 
+from jax2tf._base.graphs import Kind
+from jax2tf._base.types import Shape
 from jax2tf._compat.jax.primitives import allow_effect, cache_weakly, result_aval, vary_together
 
 from .state import tickets
-from .tracing.function import Function, Shape
-from .tracing.graphs import Kind
+from .tracing.function import TfFunction
 from .tracing.inference import result_shapes
 from .tracing.transfer import eager_scope, to_array, to_tensor
 from .transforms import derivatives
@@ -42,12 +43,12 @@ allow_effect(CallTfOrderedEffect, ordered=True)
 call_p = core.Primitive("call_tf")
 tangent_p = core.Primitive("call_tf_tangent")
 call_p.multiple_results = tangent_p.multiple_results = True
-cache_weakly(Function)
+cache_weakly(TfFunction)
 roofline.register_standard_roofline(call_p)
 roofline.register_standard_roofline(tangent_p)
 
 
-def inferred_effect(function: Function) -> core.Effect | None:
+def inferred_effect(function: TfFunction) -> core.Effect | None:
     summary = function.summary
     if summary.kinds & {Kind.VARIABLE, Kind.TABLE_READ} or summary.changes_resources:
         return ORDERED  # even a read has to stay on its side of an assignment
@@ -55,13 +56,16 @@ def inferred_effect(function: Function) -> core.Effect | None:
 
 
 def call(
-    function: Function, args: Sequence[Any], effect: core.Effect | None = None, graph: bool = False
+    function: TfFunction,
+    args: Sequence[Any],
+    effect: core.Effect | None = None,
+    graph: bool = False,
 ) -> list[Any]:
     return call_p.bind(*vary_together(*args), function=function, effect=effect, graph=graph)
 
 
 def tangent(
-    function: Function,
+    function: TfFunction,
     args: Sequence[Any],
     wrt: tuple[int, ...],
     outputs: tuple[tuple[int, Shape], ...],
@@ -77,27 +81,27 @@ def tangent(
 
 
 @call_p.def_effectful_abstract_eval
-def _call_types(*avals: Any, function: Function, effect: Any, **_: Any) -> tuple[list[Any], Any]:
+def _call_types(*avals: Any, function: TfFunction, effect: Any, **_: Any) -> tuple[list[Any], Any]:
     types = zip(result_shapes(function), function.out_dtypes, strict=True)
     return [result_aval(*pair, avals) for pair in types], _effects(function, effect)
 
 
 @tangent_p.def_effectful_abstract_eval
-def _tangent_types(*avals: Any, function: Function, outputs: Any, **_: Any) -> tuple[Any, Any]:
+def _tangent_types(*avals: Any, function: TfFunction, outputs: Any, **_: Any) -> tuple[Any, Any]:
     types = [result_aval(shape, function.out_dtypes[i], avals) for i, shape in outputs]
     if any(aval.sharding.mesh.manual_axes for aval in avals):
         return types, core.no_effects  # an eager shard_map never frees the residuals of an effect
     return types, _effects(function, None)
 
 
-def _effects(function: Function, effect: Any) -> Any:
+def _effects(function: TfFunction, effect: Any) -> Any:
     if effect is None and function.uses_tickets:
         return {UNORDERED}  # only a program with an effect can be watched to its end
     return {effect} if effect else core.no_effects
 
 
 @call_p.def_impl
-def _run(*args: Any, function: Function, **_: Any) -> Sequence[jax.Array]:
+def _run(*args: Any, function: TfFunction, **_: Any) -> Sequence[jax.Array]:
     def run() -> list[jax.Array]:
         with eager_scope():
             tensors = [to_tensor(arg, aval.dtype) for arg, aval in zip(args, function.in_avals)]
@@ -107,5 +111,5 @@ def _run(*args: Any, function: Function, **_: Any) -> Sequence[jax.Array]:
 
 
 @tangent_p.def_impl
-def _run_forward(*args: Any, forward: Function, **_: Any) -> Sequence[jax.Array]:
+def _run_forward(*args: Any, forward: TfFunction, **_: Any) -> Sequence[jax.Array]:
     return _run(*args, function=forward)

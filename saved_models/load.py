@@ -9,15 +9,15 @@ import numpy as np
 import tensorflow as tf
 
 from jax2tf._base.errors import ModelError, ShapeError
+from jax2tf._base.graphs import CALLS, Kind, Summary, trace
+from jax2tf._base.types import StrPath
 from jax2tf._call_tf.model import TfModel, make_model
-from jax2tf._call_tf.tracing.graphs import CALLS, Kind, Summary, trace
 from jax2tf._call_tf.tracing.results import flatten_results
 
 from .store.folder import (
     DEFAULT_SIGNATURE,
     DRY_RUN_PREFIX,
     PYTHON_OPS,
-    StrPath,
     explain_load_errors,
     local_path,
 )

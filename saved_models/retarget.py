@@ -12,12 +12,12 @@ import jax
 from jax.extend.mlir import ir
 
 from jax2tf._base.errors import ConversionError, ModelError
+from jax2tf._base.types import StrPath
 from jax2tf._xla import Reader, Target, written_for
 
 from .store.folder import (
     GRAPH_FILES,
     XLA_OP,
-    StrPath,
     check_folder,
     local_path,
     reachable_nodes,

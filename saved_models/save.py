@@ -14,18 +14,18 @@ from tqdm import tqdm
 
 from jax2tf._base.errors import ConversionError, ModelError, VerificationError
 from jax2tf._base.jaxprs import equations
+from jax2tf._base.types import StrPath
 from jax2tf._xla import Target
 
-from .capture.function import Function
+from .capture.function import TracedSignature
 from .capture.memory import release, without_full_collections
 from .capture.signature import Signature, check_name
-from .formats.saved_model.writer import Settings, write
+from .formats.saved_model.writer import SaveSettings, write
 from .store import records, row_facts, user_files
 from .store.folder import (
     DEFAULT_SIGNATURE,
     Metadata,
     SignatureMetadata,
-    StrPath,
     check_folder,
     write_metadata,
 )
@@ -115,7 +115,7 @@ def save(
     target = Target(release, _DEFAULT_PLATFORMS if platforms is None else platforms)
     # The model is verified here, on the CPU.
     target = dataclasses.replace(target, platforms=["cpu", *(target.platforms or ())])
-    settings = Settings(backend, target, precision, bool(trainable), _buckets(batch_buckets))
+    settings = SaveSettings(backend, target, precision, bool(trainable), _buckets(batch_buckets))
     candidates = _candidates(settings, signatures, platforms)
     check_target(path, version)
 
@@ -128,7 +128,7 @@ def save(
             bar.update()
             bar.set_description_str(text)
 
-        functions = [Function(name, signature) for name, signature in signatures.items()]
+        functions = [TracedSignature(name, signature) for name, signature in signatures.items()]
         step("Running the examples in JAX")
         export = _Export(functions, settings, Checks(functions, tolerance, store_examples), step)
         with publishing(path, version) as draft:
@@ -178,7 +178,7 @@ def _buckets(sizes: Any) -> list[int]:
 
 
 def _candidates(
-    settings: Settings, signatures: Mapping[str, Signature], platforms: Sequence[str] | None
+    settings: SaveSettings, signatures: Mapping[str, Signature], platforms: Sequence[str] | None
 ) -> dict[str, str]:
     """The back ends to try, each with the reason for it if that is known already."""
     backend = settings.backend
@@ -208,7 +208,7 @@ def _candidates(
     return candidates
 
 
-def _why_rows_stay_apart(function: Function, buckets: Sequence[int]) -> str | None:
+def _why_rows_stay_apart(function: TracedSignature, buckets: Sequence[int]) -> str | None:
     """Why requests to this signature may be neither joined nor padded, if they may not."""
     claim = function.signature.independent_rows
     if claim is None:
@@ -243,8 +243,8 @@ class _Outcome:
 class _Export:
     def __init__(
         self,
-        functions: list[Function],
-        settings: Settings,
+        functions: list[TracedSignature],
+        settings: SaveSettings,
         checks: Checks,
         step: Callable[[str], None],
     ) -> None:

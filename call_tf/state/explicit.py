@@ -6,17 +6,18 @@ import jax
 import tensorflow as tf
 
 from jax2tf._base.errors import ConversionError
+from jax2tf._base.graphs import CHECKS, PYTHON_CALLS, Kind, has_users, kind, walk
+from jax2tf._base.types import Tensors
 from jax2tf._base.variables import SEED, draw_seed, from_operand, operand_type, to_operand
 from jax2tf._compat.tensorflow.graphs import copy_op
 
-from ..tracing.function import Function, Tensors
-from ..tracing.graphs import CHECKS, PYTHON_CALLS, Kind, has_users, kind, walk
+from ..tracing.function import TfFunction
 from ..tracing.replay import replay
 from . import memory
 from .tickets import TICKET
 
 
-def explicit(function: Function) -> Function:
+def explicit(function: TfFunction) -> TfFunction:
     """`(*args, *variables, seed) -> (*results, *written variables)`; the seed only if random."""
     variables, count = function.variables, len(function.in_avals)
     written = set(map(id, function.written))
@@ -31,7 +32,7 @@ def explicit(function: Function) -> Function:
     return function.derive("explicit", lambda: function.variant(build, avals, extends=function))
 
 
-def frozen(function: Function) -> Function:
+def frozen(function: TfFunction) -> TfFunction:
     """A function that only reads its variables, with their present values as constants."""
     values = [variable.numpy() for variable in function.variables]
 
@@ -42,18 +43,18 @@ def frozen(function: Function) -> Function:
     return function.variant(build, function.in_avals, extends=function)
 
 
-def read_only(function: Function) -> list[tf.Variable]:
+def read_only(function: TfFunction) -> list[tf.Variable]:
     written = set(map(id, function.written))
     return [variable for variable in function.variables if id(variable) not in written]
 
 
-def reader(function: Function) -> Function:
+def reader(function: TfFunction) -> TfFunction:
     """`() -> read-only variables`."""
     build = lambda: [_exact(variable.read_value()) for variable in read_only(function)]
     return function.derive("reader", lambda: function.variant(build, []))
 
 
-def recorded(function: Function) -> Function:
+def recorded(function: TfFunction) -> TfFunction:
     """`(*args) -> (*results, *written variables as they were, seed, ticket)`, with its effects.
 
     There is a ticket only if some op's results have to be kept.
@@ -80,7 +81,7 @@ def recorded(function: Function) -> Function:
     return function.derive("recorded", make)
 
 
-def repeated(function: Function) -> Function:
+def repeated(function: TfFunction) -> TfFunction:
     """`(*args, *read-only variables, *what `recorded` adds) -> results`, without any effect."""
     variables, count = [*read_only(function), *function.written], len(function.in_avals)
     seeded, keeps = not function.summary.only_reads, _keeps_results(function)
@@ -98,7 +99,7 @@ def repeated(function: Function) -> Function:
 
         return replay(function.concrete, operands[:count], variables, values, seed, intercept)[0]
 
-    def make() -> Function:
+    def make() -> TfFunction:
         avals = [*function.in_avals, *map(_exact_type, variables)]
         if seeded:
             avals.append(SEED)
@@ -109,7 +110,7 @@ def repeated(function: Function) -> Function:
     return function.derive("repeated", make)
 
 
-def silenced(function: Function, *, may_rerun: bool) -> Function:
+def silenced(function: TfFunction, *, may_rerun: bool) -> TfFunction:
     """The function without the ops that only have effects, for a pass that repeats it.
 
     An op such as Python code runs a second time only if the user said that it `may_rerun`.
@@ -151,13 +152,13 @@ def _exact_type(variable: tf.Variable) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(tuple(value.shape), value.dtype.as_numpy_dtype)
 
 
-def _is_kept(function: Function, op: tf.Operation) -> bool:
+def _is_kept(function: TfFunction, op: tf.Operation) -> bool:
     """Whether the backward pass needs the op's results, and can't get them by running it again."""
     if kind(op) is Kind.TABLE_READ:
         return function.summary.changes_resources and memory.is_kept(op)
     return kind(op) is Kind.OPAQUE and op.type not in CHECKS and memory.is_kept(op)
 
 
-def _keeps_results(function: Function) -> bool:
+def _keeps_results(function: TfFunction) -> bool:
     is_kept = functools.partial(_is_kept, function)
     return function.derive("keeps", lambda: any(map(is_kept, walk(function.concrete.graph))))

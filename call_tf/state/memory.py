@@ -9,10 +9,11 @@ from collections.abc import Callable
 import tensorflow as tf
 
 from jax2tf._base.dtypes import is_differentiable
+from jax2tf._base.graphs import has_users
+from jax2tf._base.types import Tensors
 from jax2tf._compat.tensorflow import graphs
 
-from ..tracing.graphs import has_users
-from ..tracing.tape import Tape, Tensors, differentiable
+from ..tracing.tape import Tape, differentiable
 from . import tickets
 
 _TAPE_BYTES = 16 << 10

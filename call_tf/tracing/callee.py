@@ -1,4 +1,4 @@
-"""The user's function on pytrees, and its traces as flat `Function`s."""
+"""The user's function on pytrees, and its traces as flat `TfFunction`s."""
 
 import collections
 import dataclasses
@@ -14,11 +14,12 @@ import tensorflow as tf
 
 from jax2tf._base.containers import untracked
 from jax2tf._base.dtypes import is_key, tensor_spec, to_jax
+from jax2tf._base.graphs import trace, walk
+from jax2tf._base.types import Tensors
 from jax2tf._compat.tensorflow.graphs import adopt_gradient
 
 from .fingerprint import fingerprint
-from .function import Function, Tensors
-from .graphs import trace, walk
+from .function import TfFunction
 from .inference import check_symbolic_declaration
 from .replay import replay
 from .results import check_declared, check_tree, flatten_results
@@ -81,7 +82,7 @@ def as_array(leaf: Any) -> Any:
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Trace:
     fingerprint: Hashable
-    function: Function
+    function: TfFunction
     tree: Any
 
 
@@ -115,7 +116,7 @@ class Callee:
             check_tree(tree, self._declared[1])
         return results, tree
 
-    def traced(self, layout: Layout, arrays: Sequence[Any]) -> tuple[Function, Any]:
+    def traced(self, layout: Layout, arrays: Sequence[Any]) -> tuple[TfFunction, Any]:
         """The function as it behaves now, for these types of arguments, and its results' tree."""
         avals = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in arrays]
         key = (layout, *avals, jax.config.jax_enable_x64)
@@ -154,7 +155,7 @@ class Callee:
                 return known
         name = getattr(self._fn, "__name__", type(self._fn).__name__)
         build = lambda *tensors: replay(concrete, tensors)[0]
-        function = Function(name, build, avals, resources=self._resources)
+        function = TfFunction(name, build, avals, resources=self._resources)
         if self._declared is not None:
             declared = self._declared_types()
             check_declared(function.concrete.structured_outputs, declared)

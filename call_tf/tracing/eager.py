@@ -8,22 +8,23 @@ import tensorflow as tf
 
 from jax2tf._base.dtypes import is_differentiable
 from jax2tf._base.errors import ConversionError
+from jax2tf._base.types import Tensors
 
 from ..transforms.derivatives import conjugate
 from .callee import as_array
-from .tape import Tape, Tensors
+from .tape import Tape
 from .transfer import eager_scope, to_array, to_tensor
 
-type FlatFunction = Callable[..., tuple[Tensors, Any]]
+type FlatCallable = Callable[..., tuple[Tensors, Any]]
 
 
-def call_eagerly(fn: FlatFunction, arrays: Sequence[Any]) -> tuple[list[jax.Array], Any]:
+def call_eagerly(fn: FlatCallable, arrays: Sequence[Any]) -> tuple[list[jax.Array], Any]:
     with eager_scope():
         results, tree = fn(*map(to_tensor, arrays))
         return list(map(to_array, results)), tree
 
 
-def call_on_tape(fn: FlatFunction, arrays: Sequence[Any]) -> tuple[list[jax.Array], Any]:
+def call_on_tape(fn: FlatCallable, arrays: Sequence[Any]) -> tuple[list[jax.Array], Any]:
     """One call with reverse derivatives of any order, for a function that can't be traced."""
     tape: Any = None
     tree = None

@@ -4,9 +4,8 @@ import hashlib
 from collections.abc import Hashable, Iterator
 from typing import Any
 
+from jax2tf._base.graphs import CALLS, bodies
 from jax2tf._compat.tensorflow.graphs import gradient_function, has_custom_gradient
-
-from .graphs import CALLS, bodies
 
 
 class _Same:

@@ -9,19 +9,17 @@ import tensorflow as tf
 
 from jax2tf._base.dtypes import assertion, tensor_spec, to_jax
 from jax2tf._base.errors import ShapeError
+from jax2tf._base.graphs import CHECKS, Kind, Summary, trace
+from jax2tf._base.graphs.random_ops import differs_in_xla
 from jax2tf._base.sizes import Sizes
+from jax2tf._base.types import Shape, Tensors
 from jax2tf._compat.tensorflow.tf_runtime import eager_executor
 
-from ..state.random import differs_in_xla
 from ..transforms import hlo as _hlo
-from .graphs import CHECKS, Kind, Summary, trace
 from .narrowing import may_overflow, narrowed
 
-type Tensors = list[tf.Tensor]
-type Shape = tuple[Any, ...]
 
-
-class Function:
+class TfFunction:
     """`build` adds the function's ops to the current graph. All else is derived when needed.
 
     A `repeatable` function has no effects, even if it looks up tables or recalls Python results.
@@ -38,10 +36,10 @@ class Function:
         out_shapes: Sequence[Shape] | None = None,
         *,
         repeatable: bool = False,
-        extends: Function | None = None,
+        extends: TfFunction | None = None,
         resources: Sequence[Any] = (),
         uses_tickets: bool = False,
-        origin: Function | None = None,
+        origin: TfFunction | None = None,
     ) -> None:
         self.name = name
         self.build = build
@@ -64,10 +62,10 @@ class Function:
         out_shapes: Sequence[Shape] | None = None,
         *,
         repeatable: bool = False,
-        extends: Function | None = None,
+        extends: TfFunction | None = None,
         uses_tickets: bool = False,
-    ) -> Function:
-        return Function(
+    ) -> TfFunction:
+        return TfFunction(
             self.name,
             build,
             in_avals,
@@ -80,10 +78,10 @@ class Function:
         )
 
     @property
-    def origin(self) -> Function:
+    def origin(self) -> TfFunction:
         return self._origin or self
 
-    def with_sizes(self, sizes: dict[str, int]) -> Function:
+    def with_sizes(self, sizes: dict[str, int]) -> TfFunction:
         """The function for given values of its symbolic sizes."""
         size = Sizes(sizes).size
         avals = [jax.ShapeDtypeStruct(tuple(map(size, a.shape)), a.dtype) for a in self.in_avals]

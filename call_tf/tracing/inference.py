@@ -8,16 +8,17 @@ import tensorflow as tf
 
 from jax2tf._base.errors import ShapeError
 from jax2tf._base.sizes import Sizes
+from jax2tf._base.types import Shape
 from jax2tf._compat.jax.jaxprs import dimension_variables
 
 from ..state import explicit
 from ..transforms import hlo
 from ..transforms.samples import Samples
-from .function import Function, Shape
+from .function import TfFunction
 from .results import check_declared
 
 
-def result_shapes(function: Function) -> list[Shape]:
+def result_shapes(function: TfFunction) -> list[Shape]:
     if function.out_shapes is not None:
         return list(function.out_shapes)
     if function.extends is not None:
@@ -35,7 +36,7 @@ def dynamic_shape_error(name: str, detail: str) -> ShapeError:
     )
 
 
-def check_symbolic_declaration(function: Function, declared: Sequence[Any]) -> None:
+def check_symbolic_declaration(function: TfFunction, declared: Sequence[Any]) -> None:
     """Refuses shapes that are wrong at every size tried: constraints may rule out some sizes."""
     samples, found = Samples.take(function, lambda sized: sized.concrete.outputs, smallest=1)
     names = list(map(str, samples.variables))
@@ -53,11 +54,11 @@ def check_symbolic_declaration(function: Function, declared: Sequence[Any]) -> N
                 raise
 
 
-def inferred_by_tensorflow(function: Function) -> list[tf.TensorShape]:
+def inferred_by_tensorflow(function: TfFunction) -> list[tf.TensorShape]:
     return [tensor.shape for tensor in function.concrete.structured_outputs]
 
 
-def _static_shapes(function: Function) -> list[Shape]:
+def _static_shapes(function: TfFunction) -> list[Shape]:
     inferred = inferred_by_tensorflow(function)
     if all(shape.is_fully_defined() for shape in inferred):
         return list(map(tuple, inferred))
@@ -68,7 +69,7 @@ def _static_shapes(function: Function) -> list[Shape]:
     raise dynamic_shape_error(function.name, f"returns {shapes}, as far as TensorFlow can tell")
 
 
-def _symbolic_shapes(function: Function) -> list[Shape]:
+def _symbolic_shapes(function: TfFunction) -> list[Shape]:
     inferred = inferred_by_tensorflow(function)
     if all(shape.is_fully_defined() for shape in inferred):
         return list(map(tuple, inferred))

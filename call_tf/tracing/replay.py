@@ -15,11 +15,7 @@ from typing import Any
 import tensorflow as tf
 
 from jax2tf._base.errors import ConversionError
-from jax2tf._compat.tensorflow import graphs
-
-from ..state.random import RANDOM_OPS, fold_seed, portable_draw
-from ..state.variable_ops import VARIABLE_READS, VARIABLE_WRITES
-from .graphs import (
+from jax2tf._base.graphs import (
     BRANCHES,
     CALLS,
     LOOPS,
@@ -31,8 +27,11 @@ from .graphs import (
     origin,
     trace,
 )
+from jax2tf._base.graphs.random_ops import RANDOM_OPS, fold_seed, portable_draw
+from jax2tf._base.graphs.variable_ops import VARIABLE_READS, VARIABLE_WRITES
+from jax2tf._base.types import Tensors
+from jax2tf._compat.tensorflow import graphs
 
-type Tensors = list[tf.Tensor]
 # Stands in for an op that is neither pure, random nor on a variable: (op, inputs, seed) -> outputs.
 type Intercept = Callable[[tf.Operation, Tensors, tf.Tensor], Tensors]
 

@@ -6,11 +6,10 @@ from collections.abc import Callable, Sequence
 import tensorflow as tf
 
 from jax2tf._base.dtypes import is_differentiable
+from jax2tf._base.types import Tensors
 from jax2tf._compat.tensorflow.graphs import resumed
 
 from ..transforms.derivatives import NoDerivativeError
-
-type Tensors = list[tf.Tensor]
 
 
 def differentiable(tensors: Sequence[tf.Tensor]) -> Tensors:

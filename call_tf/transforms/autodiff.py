@@ -12,7 +12,7 @@ from jax2tf._compat.jax.primitives import set_linearization
 
 from ..primitive import call, call_p, tangent, tangent_p
 from ..state import explicit
-from ..tracing.function import Function
+from ..tracing.function import TfFunction
 from . import derivatives
 
 
@@ -24,7 +24,7 @@ def _call_jvp(
 
 
 def _linearize(
-    *primals: Any, function: Function, effect: Any, graph: bool
+    *primals: Any, function: TfFunction, effect: Any, graph: bool
 ) -> tuple[list[Any], list[Any], Callable[..., list[Any]]]:
     """The results, the residuals, and the function from residuals and tangents to tangents."""
     if function.repeatable or not function.summary.kinds:
@@ -53,7 +53,7 @@ def _tangent_jvp(
 
 
 def _tangents(
-    function: Function, out_avals: Sequence[Any], primals: Sequence[Any], tangents: Sequence[Any]
+    function: TfFunction, out_avals: Sequence[Any], primals: Sequence[Any], tangents: Sequence[Any]
 ) -> list[Any]:
     wrt = tuple(i for i, t in enumerate(tangents) if _is_nonzero(t))
     outputs = tuple(
@@ -74,7 +74,7 @@ def _is_nonzero(value: Any) -> bool:
 
 
 def _transpose(
-    cotangents: Sequence[Any], *args: Any, function: Function, wrt: Any, outputs: Any, **_: Any
+    cotangents: Sequence[Any], *args: Any, function: TfFunction, wrt: Any, outputs: Any, **_: Any
 ) -> list[Any]:
     count = len(function.in_avals)
     linear = tuple(i for i, arg in zip(wrt, args[count:]) if ad.is_undefined_primal(arg))

@@ -11,11 +11,12 @@ import tensorflow as tf
 from jax.interpreters import batching
 
 from jax2tf._base.errors import ShapeError
+from jax2tf._base.graphs import BRANCHES, LOOPS
+from jax2tf._base.types import Tensors
 from jax2tf._compat.jax.primitives import is_staging
 
 from ..primitive import call, call_p, tangent, tangent_p
-from ..tracing.function import Function, Tensors
-from ..tracing.graphs import BRANCHES, LOOPS
+from ..tracing.function import TfFunction
 from ..tracing.inference import result_shapes
 from . import derivatives
 
@@ -25,7 +26,7 @@ _KEPT_BATCH_SIZES = 8
 
 
 def _batch_call(
-    args: Sequence[Any], axes: Sequence[Any], *, function: Function, effect: Any, graph: bool
+    args: Sequence[Any], axes: Sequence[Any], *, function: TfFunction, effect: Any, graph: bool
 ) -> tuple[list[Any], list[int]]:
     args, mapped, size = _to_front(args, axes)
     vectorized = _vectorizer(function)(mapped, size)
@@ -41,7 +42,7 @@ def _batch_tangent(
     args: Sequence[Any],
     axes: Sequence[Any],
     *,
-    function: Function,
+    function: TfFunction,
     wrt: Any,
     outputs: Any,
     **_: Any,
@@ -68,7 +69,7 @@ def _batch_tangent(
 
 
 def _through_jacobian(
-    function: Function, args: Sequence[Any], tangents: Sequence[Any], wrt: Any, outputs: Any
+    function: TfFunction, args: Sequence[Any], tangents: Sequence[Any], wrt: Any, outputs: Any
 ) -> list[Any]:
     """Finds the Jacobian's rows once for a whole batch of tangents."""
     backward = derivatives.vjp(function, wrt, outputs)
@@ -90,7 +91,7 @@ def _through_jacobian(
     return [tangents_of(*output) for output in outputs]
 
 
-def _needs_values(function: Function, size: Any) -> bool:
+def _needs_values(function: TfFunction, size: Any) -> bool:
     """Whether only actual calls can show the results' shapes, and those can be made now."""
     if is_staging() or size == 0:
         return False
@@ -125,12 +126,12 @@ def _loop(fn: Callable[[list[Any]], Any], args: Sequence[Any], mapped: Sequence[
     return jax.lax.map(lambda rows: fn(_with_rows(args, mapped, rows)), batches)
 
 
-def _vectorizer(function: Function) -> Callable[[tuple[bool, ...], Any], Function | None]:
+def _vectorizer(function: TfFunction) -> Callable[[tuple[bool, ...], Any], TfFunction | None]:
     vectorize = functools.partial(_vectorize, function)
     return function.derive("vmap", lambda: functools.lru_cache(_KEPT_BATCH_SIZES)(vectorize))
 
 
-def _vectorize(function: Function, mapped: tuple[bool, ...], size: Any) -> Function | None:
+def _vectorize(function: TfFunction, mapped: tuple[bool, ...], size: Any) -> TfFunction | None:
     summary = function.summary
     if (
         jax.export.is_symbolic_dim(size)

@@ -8,6 +8,8 @@ import tensorflow as tf
 
 from jax2tf._base.dtypes import is_differentiable
 from jax2tf._base.errors import ConversionError
+from jax2tf._base.graphs import LOOPS, PYTHON_CALLS, bodies
+from jax2tf._base.types import Shape, Tensors
 from jax2tf._compat.tensorflow.graphs import (
     gradient_function,
     has_custom_gradient,
@@ -16,8 +18,7 @@ from jax2tf._compat.tensorflow.graphs import (
     set_gradient,
 )
 
-from ..tracing.function import Function, Shape, Tensors
-from ..tracing.graphs import LOOPS, PYTHON_CALLS, bodies
+from ..tracing.function import TfFunction
 
 # Ops whose result does not move with their input, so that a zero derivative is the true one.
 _SHAPE_ONLY = frozenset({"ZerosLike", "OnesLike"})
@@ -49,8 +50,8 @@ class NoDerivativeError(ConversionError, LookupError):
 
 
 def vjp(
-    function: Function, wrt: tuple[int, ...], outputs: tuple[tuple[int, Shape], ...]
-) -> Function:
+    function: TfFunction, wrt: tuple[int, ...], outputs: tuple[tuple[int, Shape], ...]
+) -> TfFunction:
     """`(*args, *cotangents of outputs) -> cotangents of the arguments wrt`, as JAX defines them."""
     count = len(function.in_avals)
 
@@ -60,7 +61,7 @@ def vjp(
         grads = _gradients(targets, sources, list(map(conjugate, operands[count:])))
         return list(map(conjugate, grads))
 
-    def make() -> Function:
+    def make() -> TfFunction:
         cotangents = [jax.ShapeDtypeStruct(shape, function.out_dtypes[i]) for i, shape in outputs]
         shapes = [function.in_avals[i].shape for i in wrt]
         return function.variant(build, [*function.in_avals, *cotangents], shapes, repeatable=True)
@@ -69,8 +70,8 @@ def vjp(
 
 
 def jvp(
-    function: Function, wrt: tuple[int, ...], outputs: tuple[tuple[int, Shape], ...]
-) -> Function:
+    function: TfFunction, wrt: tuple[int, ...], outputs: tuple[tuple[int, Shape], ...]
+) -> TfFunction:
     """`(*args, *tangents of the arguments wrt) -> tangents of outputs`: the vjp, transposed."""
     count = len(function.in_avals)
 
@@ -87,7 +88,7 @@ def jvp(
         function.derive(("by rows", wrt, outputs), lambda: True)
         return _by_rows(vjp(function, wrt, outputs), operands[:count], operands[count:], targets)
 
-    def make() -> Function:
+    def make() -> TfFunction:
         avals = [*function.in_avals, *(function.in_avals[i] for i in wrt)]
         return function.variant(build, avals, [shape for _, shape in outputs], repeatable=True)
 
@@ -95,7 +96,7 @@ def jvp(
 
 
 def goes_by_rows(
-    function: Function, wrt: tuple[int, ...], outputs: tuple[tuple[int, Shape], ...]
+    function: TfFunction, wrt: tuple[int, ...], outputs: tuple[tuple[int, Shape], ...]
 ) -> bool:
     """Whether TensorFlow can't transpose the vjp, so that `jvp` takes one for each output value."""
     try:
@@ -106,7 +107,7 @@ def goes_by_rows(
 
 
 def _by_rows(
-    backward: Function, args: Sequence[tf.Tensor], tangents: Sequence[tf.Tensor], targets: Tensors
+    backward: TfFunction, args: Sequence[tf.Tensor], tangents: Sequence[tf.Tensor], targets: Tensors
 ) -> Tensors:
     """Each value of a jvp is a row of the Jacobian, which is a vjp, times the tangents."""
 
@@ -126,7 +127,7 @@ def _by_rows(
 
 
 def _forward(
-    function: Function,
+    function: TfFunction,
     args: Sequence[tf.Tensor],
     wrt: Sequence[int],
     outputs: Sequence[tuple[int, Shape]],

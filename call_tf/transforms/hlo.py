@@ -10,7 +10,8 @@ import tensorflow as tf
 from jax.extend.mlir import hlo_to_stablehlo, ir
 from jax.interpreters import mlir
 
-from ..tracing.graphs import walk
+from jax2tf._base.graphs import walk
+
 from ..tracing.replay import replay
 
 # XLA's partitioner finds these functions by their names.

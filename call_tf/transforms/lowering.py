@@ -11,6 +11,8 @@ from jax.interpreters import mlir
 from jax2tf._base import embedded
 from jax2tf._base.dtypes import tensor_spec
 from jax2tf._base.errors import ConversionError
+from jax2tf._base.graphs import CHECKS, trace, walk
+from jax2tf._base.graphs.random_ops import differs_in_xla
 from jax2tf._compat.jax.primitives import (
     emit_custom_call,
     emit_host_call,
@@ -21,9 +23,7 @@ from jax2tf._compat.jax.primitives import (
 
 from ..primitive import ORDERED, call_p, tangent_p
 from ..state import explicit, tickets
-from ..state.random import differs_in_xla
-from ..tracing.function import Function
-from ..tracing.graphs import CHECKS, trace, walk
+from ..tracing.function import TfFunction
 from ..tracing.results import check_declared
 from ..tracing.transfer import borrow, eager_scope, to_numpy, to_tensor
 from .hlo import has_dynamic_shapes, main_function, renumber_functions
@@ -31,7 +31,7 @@ from .polymorphic import lower_polymorphic
 
 
 def _lower_call(
-    ctx: Any, *args: ir.Value, function: Function, effect: Any, graph: bool
+    ctx: Any, *args: ir.Value, function: TfFunction, effect: Any, graph: bool
 ) -> Sequence[ir.Value]:
     if graph:
         return _graph_call(ctx, function, args, effect)
@@ -48,11 +48,11 @@ def _lower_call(
     return results
 
 
-def _lower_tangent(ctx: Any, *args: ir.Value, forward: Function, **_: Any) -> Sequence[ir.Value]:
+def _lower_tangent(ctx: Any, *args: ir.Value, forward: TfFunction, **_: Any) -> Sequence[ir.Value]:
     return _lower_call(ctx, *args, function=forward, effect=None, graph=False)
 
 
-def _host_function(function: Function, avals: Sequence[Any]) -> Any:
+def _host_function(function: TfFunction, avals: Sequence[Any]) -> Any:
     # A variable or Python code could keep an argument beyond the call.
     convert = borrow if function.summary.only_reads else to_tensor
 
@@ -68,7 +68,7 @@ def _host_function(function: Function, avals: Sequence[Any]) -> Any:
 
 
 def _self_contained(
-    ctx: Any, function: Function, args: Sequence[ir.Value], effect: Any
+    ctx: Any, function: TfFunction, args: Sequence[ir.Value], effect: Any
 ) -> Sequence[ir.Value]:
     """An exported module can't call back, so it holds what XLA makes of the function.
 
@@ -86,7 +86,7 @@ def _self_contained(
     return _embed(ctx, function, args)
 
 
-def _require_faithful(function: Function, effect: Any) -> None:
+def _require_faithful(function: TfFunction, effect: Any) -> None:
     """Refuses what XLA would compile without complaint, but not as TensorFlow runs it."""
     if function.may_overflow:
         remedy = "Cast them to 32 bits in the function, or set jax_enable_x64"
@@ -101,7 +101,7 @@ def _require_faithful(function: Function, effect: Any) -> None:
             raise _not_exportable(function, f"has the {op.type} op '{op.name}'", remedy)
 
 
-def _not_exportable(function: Function, cause: str, remedy: str = "") -> ConversionError:
+def _not_exportable(function: TfFunction, cause: str, remedy: str = "") -> ConversionError:
     advice = f"{remedy}. Or export" if remedy else "Export"
     return ConversionError(
         f"call_tf: {function.name} {cause}, so it needs TensorFlow at run time, and jax.export "
@@ -109,7 +109,7 @@ def _not_exportable(function: Function, cause: str, remedy: str = "") -> Convers
     )
 
 
-def _embed(ctx: Any, function: Function, args: Sequence[ir.Value]) -> Sequence[ir.Value]:
+def _embed(ctx: Any, function: TfFunction, args: Sequence[ir.Value]) -> Sequence[ir.Value]:
     if not ctx.avals_out:
         return []
     assert function.hlo is not None
@@ -124,7 +124,7 @@ def _embed(ctx: Any, function: Function, args: Sequence[ir.Value]) -> Sequence[i
 
 
 def _graph_call(
-    ctx: Any, function: Function, args: Sequence[ir.Value], effect: Any
+    ctx: Any, function: TfFunction, args: Sequence[ir.Value], effect: Any
 ) -> Sequence[ir.Value]:
     """Leaves the function in the TensorFlow graph, for XlaCallModule to call."""
     functions = embedded.graph_calls()

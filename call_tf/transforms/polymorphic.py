@@ -17,7 +17,7 @@ from jax.interpreters import mlir
 from jax2tf._base.errors import ConversionError
 from jax2tf._compat.jax import primitives as emit
 
-from ..tracing.function import Function
+from ..tracing.function import TfFunction
 from .hlo import has_dynamic_shapes, main_function
 from .samples import Samples
 from .size_flow import irregular_use
@@ -25,7 +25,7 @@ from .size_flow import irregular_use
 type Ops = Sequence[Any]  # one operation, as it is in each of the modules
 
 
-def lower_polymorphic(ctx: Any, function: Function, args: Sequence[ir.Value]) -> list[ir.Value]:
+def lower_polymorphic(ctx: Any, function: TfFunction, args: Sequence[ir.Value]) -> list[ir.Value]:
     # At size 1 the compiler drops broadcasts, but the general program is right there too.
     samples, found = Samples.take(function, lambda sized: sized.hlo, smallest=2)
     copier = _Copier(ctx, function, samples)
@@ -42,7 +42,7 @@ def lower_polymorphic(ctx: Any, function: Function, args: Sequence[ir.Value]) ->
 
 
 class _Copier:
-    def __init__(self, ctx: Any, function: Function, samples: Samples) -> None:
+    def __init__(self, ctx: Any, function: TfFunction, samples: Samples) -> None:
         self._ctx = ctx
         self._name = function.name
         self._samples = samples

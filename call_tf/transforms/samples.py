@@ -16,9 +16,10 @@ import tensorflow as tf
 from jax.extend import core
 
 from jax2tf._base.errors import ShapeError
+from jax2tf._base.types import Shape
 from jax2tf._compat.jax.jaxprs import dimension_variables
 
-from ..tracing.function import Function, Shape
+from ..tracing.function import TfFunction
 
 LARGE = 65_537
 _SPARE_SAMPLES = 2
@@ -31,7 +32,7 @@ class Samples:
 
     @classmethod
     def take[T](
-        cls, function: Function, measure: Callable[[Function], T | None], smallest: int
+        cls, function: TfFunction, measure: Callable[[TfFunction], T | None], smallest: int
     ) -> tuple[Samples, list[T]]:
         """Measures the function at each point where it is defined; nothing if those are too few."""
         dims = [d for a in function.in_avals for d in a.shape if jax.export.is_symbolic_dim(d)]

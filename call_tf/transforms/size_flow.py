@@ -5,7 +5,8 @@ from collections.abc import Iterable
 import numpy as np
 import tensorflow as tf
 
-from ..tracing.graphs import bodies
+from jax2tf._base.graphs import bodies
+
 from .samples import LARGE
 
 _MEASURES = frozenset({"Shape", "ShapeN", "Size"})

@@ -13,8 +13,7 @@ from .._compat.jax.jaxprs import dimension_variables
 from .dtypes import assertion, physical_shape
 from .errors import ShapeError
 from .sizes import Size, Sizes, axis_size
-
-type Shape = tuple[Any, ...]
+from .types import Shape
 
 _MAX_SPEC_LENGTH = 1000
 _HUGE_POWER = re.compile(r"\^\s*\d{3}")

@@ -16,7 +16,7 @@ from collections.abc import Iterator
 
 from absl import flags as absl
 
-from jax2tf.saved_models.serving.options import Options
+from jax2tf.saved_models.serving.options import ServerOptions
 
 from .._base.errors import import_extra
 from .._compat.tensorflow.startup import import_tensorflow_alone
@@ -34,7 +34,7 @@ _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 
 def define(flags: absl.FlagValues) -> None:
-    for field in dataclasses.fields(Options):
+    for field in dataclasses.fields(ServerOptions):
         _DEFINERS[field.type](field.name, field.default, field.metadata["help"], flag_values=flags)
     for device in ("cpu", "gpu"):
         text = "Accepted, as by TF Serving. Here XLA is always on."
@@ -43,7 +43,9 @@ def define(flags: absl.FlagValues) -> None:
 
 def run(flags: absl.FlagValues) -> None:
     with checking_flags():
-        options = Options(**{f.name: getattr(flags, f.name) for f in dataclasses.fields(Options)})
+        options = ServerOptions(
+            **{f.name: getattr(flags, f.name) for f in dataclasses.fields(ServerOptions)}
+        )
     import_tensorflow_alone()
     server = import_extra("jax2tf.saved_models.serving.server", "serve")
     gc.freeze()  # Or each full collection would stall requests while it walks TensorFlow's modules.

@@ -8,7 +8,7 @@ from .api import (
     eval_polymorphic_shape,
     split_to_logical_devices,
 )
-from .computation import Computation, Options, first_line
+from .computation import Computation, ComputationOptions, first_line
 
 __all__ = [
     "Computation",

@@ -17,7 +17,7 @@ from .._compat.jax import exports
 from .._compat.tensorflow import tf_runtime
 from .._xla import Target, checked_platforms
 from .arguments import flatten, under_transformation
-from .computation import BACKENDS, Options
+from .computation import BACKENDS, ComputationOptions
 from .parameters import Parameters
 from .tracing import ExportedFunction, Settings, name_of, parameters_of, plan_call
 
@@ -69,7 +69,7 @@ def convert(
     if isinstance(polymorphic_constraints, str):
         polymorphic_constraints = [polymorphic_constraints]
     settings = Settings(
-        Options(_backend(backend, enable_xla), target, bool(with_gradient)),
+        ComputationOptions(_backend(backend, enable_xla), target, bool(with_gradient)),
         tuple(specs),
         spec_tree,
         tuple(polymorphic_constraints),

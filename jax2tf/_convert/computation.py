@@ -11,19 +11,20 @@ import numpy as np
 import tensorflow as tf
 from jax.extend import core
 
-from jax2tf.primitives.emit.interpreter import Program
+from jax2tf.primitives.ir import profiles
+from jax2tf.primitives.program import Program
 
 from .._base.dtypes import assertion, is_key, is_narrower_than_a_byte, tensor_spec
 from .._base.embedded import embedded_functions, needs_graph
 from .._base.errors import ConversionError
 from .._base.jaxprs import first_callback, mentions_mesh, refuse_callbacks
 from .._base.sizes import Sizes
+from .._base.types import Tensors
 from .._compat.jax.high_level import expanded
 from .._compat.tensorflow import tf_runtime
 from .._xla import Module, Shardings, Target, call_region
 from .derivatives import differentiable, jvp_jaxpr, vjp_jaxpr
 
-type Tensors = list[tf.Tensor]
 type Gradients = list[tf.Tensor | None]
 
 BACKENDS = ("xla", "tf", "auto")
@@ -40,7 +41,7 @@ _LEFT_BEHIND = (
 _MAX_CONSTANT_BYTES_FOR_SECOND_ORDER = 2**26
 
 
-class Options(NamedTuple):
+class ComputationOptions(NamedTuple):
     backend: str = "xla"
     target: Target = Target()
     with_gradient: bool = True
@@ -58,7 +59,7 @@ class Computation:
     def __init__(
         self,
         jaxpr: core.Jaxpr,
-        options: Options,
+        options: ComputationOptions,
         *,
         name: str = "main",
         shardings: Shardings | None = None,
@@ -148,7 +149,7 @@ class Computation:
 
     @functools.cached_property
     def _program(self) -> Program:
-        return Program(self._expanded)
+        return Program(self._expanded, profiles.PORTABLE)
 
     @functools.cached_property
     def _execute(self) -> Callable[[Tensors], Tensors]:

@@ -22,7 +22,7 @@ from .._compat.jax.high_level import expanded
 from .._compat.tensorflow import tf_runtime
 from .._compat.tensorflow.tracking import track_in_current_save
 from .arguments import Invalid, Kind, Operand, Static
-from .computation import Computation, Options
+from .computation import Computation, ComputationOptions
 from .parameters import Parameters
 
 CACHE_SIZE = 256
@@ -36,7 +36,7 @@ _given_to_tensorflow: list[weakref.ref[set[Hashable]]] = []
 class Settings(NamedTuple):
     """The arguments of `convert`, in hashable form."""
 
-    options: Options
+    options: ComputationOptions
     shape_specs: tuple[Any, ...]
     shape_tree: Any
     constraints: tuple[str, ...]
@@ -197,7 +197,9 @@ def _compiled_by_tensorflow(fn: Callable[..., Any]) -> set[Hashable]:
     return set()
 
 
-def _has_compiled_enough(fn: Callable[..., Any], options: Options, call: Hashable) -> bool:
+def _has_compiled_enough(
+    fn: Callable[..., Any], options: ComputationOptions, call: Hashable
+) -> bool:
     here = jax.export.default_export_platform()
     platforms = fn.exported.platforms if isinstance(fn, ExportedFunction) else None
     if options.backend != "xla" or here not in (options.target.platforms or platforms or [here]):
@@ -229,7 +231,7 @@ class _ByText:
 @exports.weakref_lru_cache(maxsize=CACHE_SIZE)
 def _trace(
     fn: Callable[..., Any],
-    options: Options,
+    options: ComputationOptions,
     tree: Any,
     statics: tuple[Static | None, ...],
     inputs: _ByText,

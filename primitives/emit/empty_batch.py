@@ -12,12 +12,11 @@ import tensorflow as tf
 
 from jax2tf._base.dtypes import physical_shape
 from jax2tf._base.sizes import Sizes
+from jax2tf._base.types import Tensors
 from jax2tf._compat.jax.jaxprs import dimension_terms, dimension_variables
 
 from ..ir.graph import Graph, Node
 from .tensors import extend_to
-
-type Tensors = list[tf.Tensor]
 
 # These could notice the made-up row: by failing, by never ending, or by showing it to the user.
 _OBSERVERS = ("while", "call_tf", "pure_callback")

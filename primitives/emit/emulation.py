@@ -10,11 +10,11 @@ import numpy as np
 import tensorflow as tf
 
 from jax2tf._base.dtypes import is_key, physical_shape, to_tf
+from jax2tf._base.types import Tensors
 
 from .context import Context
 from .tensors import broadcast, reshaped
 
-type Tensors = list[tf.Tensor]
 type Emit = Callable[[Context, Sequence[tf.Tensor]], Tensors]
 
 BOOL = (tf.bool,)

@@ -15,22 +15,23 @@ from jax.extend import core
 from jax2tf._base.dtypes import physical_shape, tensor_spec, to_tf
 from jax2tf._base.errors import ConversionError
 from jax2tf._base.sizes import Sizes
+from jax2tf._base.types import Tensors
 from jax2tf._compat.jax.high_level import expanded
 from jax2tf._compat.jax.jaxprs import source_line
 
 from .. import Context, Declined
 from ..ir.evaluate import bind
 from ..ir.graph import Graph, Node, Value, from_jaxpr
-from ..passes.pipelines import Halving, Options, optimize
+from ..ir.profiles import Profile
+from ..passes.pipelines import Options, optimize
 from ..passes.weights.precompute import Weight, fold_weights
 from .context import trace
 from .empty_batch import run_guarded
 from .emulation import kept_from_xla
 from .registry import apply_rule
 
-__all__ = ["Fallback", "Halving", "Program", "Weight"]
+__all__ = ["Fallback", "Program", "Weight"]
 
-type Tensors = list[tf.Tensor]
 type Fallback = Callable[[core.Jaxpr, Sequence[tf.Tensor], Sizes], Tensors]
 
 
@@ -46,17 +47,15 @@ class Program:
     def __init__(
         self,
         jaxpr: core.Jaxpr,
+        profile: Profile,
         *,
         frozen: Mapping[int, Weight] | None = None,
         precision: str | None = None,
-        lite: bool = False,
-        portable: bool = True,
-        halving: Halving = Halving.BY_WORK,
     ) -> None:
+        lite, portable, halving = profile.lite, profile.portable, profile.halving
         self.graph = graph = from_jaxpr(expanded(jaxpr))
         self._lite, self._portable = lite, portable
         given = {graph.inputs[index]: weight for index, weight in (frozen or {}).items()}
-        halving = Halving.NONE if portable else halving
         optimize(
             graph, Options(frozenset(given), precision, lite, portable=portable, halving=halving)
         )

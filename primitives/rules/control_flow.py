@@ -8,11 +8,10 @@ import tensorflow as tf
 from jax import lax
 
 from jax2tf._base.dtypes import physical_shape, tensor_spec
+from jax2tf._base.types import Tensors
 
 from ..emit.context import Context
 from ..emit.registry import rule
-
-type Tensors = list[tf.Tensor]
 
 
 @rule("cond")

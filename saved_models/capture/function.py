@@ -11,22 +11,21 @@ import tensorflow as tf
 
 from jax2tf._base.dtypes import narrow, tensor_spec, to_jax
 from jax2tf._base.errors import ConversionError, ShapeError
+from jax2tf._base.graphs import Kind, Summary
 from jax2tf._base.shapes import check_shapes, specs_per_leaf, symbolic_shapes
-from jax2tf._call_tf.tracing.graphs import Kind, Summary
+from jax2tf._base.types import Tensors
 from jax2tf._compat.jax.tracing import forget_traces
 
 from ..store.folder import PYTHON_OPS, brief
 from . import signature as naming
 from .exported import ExportedCall
-from .model import Model, positional_names
+from .model import PureModel, positional_names
 from .reach import Reach
 from .signature import Signature
 from .sizes.branches import Branch, BranchCheck, Recorder
 from .sizes.implied import OpenSizes, Shapes, trace_open
 from .sizes.search import SizeSearch
 from .trace import Traced, trace, with_all_weights
-
-type Tensors = list[tf.Tensor]
 
 
 class Stage:
@@ -73,7 +72,7 @@ class Stage:
         return tf.TensorSpec(tensor.shape, tensor.dtype)
 
 
-class Function:
+class TracedSignature:
     """Knows a signature's names, types and JAX program. It writes nothing and runs nothing.
 
     Attributes:
@@ -100,7 +99,7 @@ class Function:
         self.postprocess: Stage | None = None
         with self.dtypes():
             forget_traces()
-            self.model = Model(fn, signature.params)
+            self.model = PureModel(fn, signature.params)
             self._as_called, branches = self._trace_either_way(self._describe_inputs())
             search = SizeSearch(self.avals, self._static_shapes)
             BranchCheck(self._as_called, self._trace_on, self.avals, search).run(branches)
@@ -184,7 +183,7 @@ class Function:
         )
         return traced, list(recorder.branches)
 
-    def _trace_on(self, shapes: Shapes, model: Model | None = None) -> Traced:
+    def _trace_on(self, shapes: Shapes, model: PureModel | None = None) -> Traced:
         avals = [jax.ShapeDtypeStruct(shape, a.dtype) for shape, a in zip(shapes, self.avals)]
         return trace(model or self.model, self._tree.unflatten(avals))
 

@@ -6,7 +6,7 @@ import gc
 import sys
 from collections.abc import Iterator, Sequence
 
-from .function import Function
+from .function import TracedSignature
 
 # For less, the collection takes longer than the memory is worth.
 _LARGE_BYTES = 2**24
@@ -24,7 +24,7 @@ def without_full_collections() -> Iterator[None]:
         yield
 
 
-def release(functions: Sequence[Function]) -> None:
+def release(functions: Sequence[TracedSignature]) -> None:
     if sum(p.value.nbytes for f in functions for p in f.traced.parameters) < _LARGE_BYTES:
         return
     gc.collect()  # TensorFlow's objects hold their variables in cycles

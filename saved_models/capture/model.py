@@ -25,7 +25,7 @@ _NEXT_CALL = 0x7F4A7C15
 _KERAS_UNNAMED = ("keras_tensor", "input_layer")
 
 
-class Model:
+class PureModel:
     """`apply(values, args)` gives the outputs, and the values of `parameters` after the call."""
 
     def __init__(self, fn: Any, params: Any) -> None:
@@ -56,7 +56,7 @@ class Model:
         is_module = is_instance(self._fn, "equinox", "Module")
         return is_module and (not self._has_params or stores.is_equinox_state(self._reach.roots[1]))
 
-    def the_other_way(self) -> Model:
+    def the_other_way(self) -> PureModel:
         """This model mapped over the batch if it is not, and else unmapped."""
         twin = copy.copy(self)
         twin.per_example = not self.per_example

@@ -16,7 +16,7 @@ from jax2tf.primitives.ir.graph import Graph, Value, from_jaxpr
 
 from .closures import Substitution, constants
 from .libraries.stores import Parameter, is_array
-from .model import Model
+from .model import PureModel
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Traced:
         return list(results[:first]), list(results[first:second]), list(results[second:])
 
 
-def trace(model: Model, args: tuple[Any, ...]) -> Traced:
+def trace(model: PureModel, args: tuple[Any, ...]) -> Traced:
     """Traces `model` on a tuple of pytrees of `jax.ShapeDtypeStruct`, as `jax.jit` would."""
     inputs, in_tree = jax.tree.flatten(args)
     given = model.parameters
@@ -97,7 +97,7 @@ def _refuse_effects(jaxpr: core.Jaxpr) -> None:
         )
 
 
-def with_all_weights(first: Traced, model: Model) -> Traced:
+def with_all_weights(first: Traced, model: PureModel) -> Traced:
     """Adds the closed-over weights, and drops the arguments and the state that are of no use."""
     given, outputs = first.parameters, first.out_tree.num_leaves
     uses = model.closed_over.identify(list(constants(first.jaxpr, keep_derivatives=True)))

@@ -9,15 +9,15 @@ import jax
 from jax.extend import core
 
 from jax2tf._base.errors import ConversionError, import_extra
+from jax2tf._base.types import NamedArrays, StrPath
 from jax2tf._compat.jax import exports, stablehlo
 from jax2tf._xla import Target, refuse_jaxlib_kernels, written_for
 from jax2tf._xla.lowerings import portable_rules
 
-from ..capture.function import Function
+from ..capture.function import TracedSignature
 from ..capture.signature import Signature
-from ..store.folder import StrPath, brief
+from ..store.folder import brief
 from ..store.publish import publishing_file
-from ..verify.compare import Arrays
 from ..verify.reference import Tolerance
 from .model_file import FileReport, ModelFile
 
@@ -81,7 +81,7 @@ def save_iree(
     return model.report(path, content, passed)
 
 
-def _export(function: Function) -> bytes:
+def _export(function: TracedSignature) -> bytes:
     weights = [parameter.value for parameter in function.traced.parameters]
 
     def model(*args: jax.Array) -> tuple[jax.Array, ...]:
@@ -93,7 +93,7 @@ def _export(function: Function) -> bytes:
     return exported.mlir_module_serialized
 
 
-def _compile(compiler: Any, function: Function, cpu: str) -> bytes:
+def _compile(compiler: Any, function: TracedSignature, cpu: str) -> bytes:
     def run(serialized: bytes) -> bytes:
         with stablehlo.opened(serialized) as module:
             text = str(module.operation.get_asm(print_generic_op_form=True, enable_debug_info=True))
@@ -118,7 +118,7 @@ def _compile(compiler: Any, function: Function, cpu: str) -> bytes:
     raise _explained(diagnostics, function)
 
 
-def _explained(diagnostics: str, function: Function) -> ConversionError:
+def _explained(diagnostics: str, function: TracedSignature) -> ConversionError:
     cause = re.search(_CAUSE, diagnostics, re.MULTILINE)
     lines = re.findall(r"^(\S.*?:\d+):\d+: (?:error|note)", diagnostics, re.MULTILINE)
     lines = [line for line in lines if not line.startswith(("<unknown>", _LIBRARIES))]
@@ -134,7 +134,7 @@ def _explained(diagnostics: str, function: Function) -> ConversionError:
     )
 
 
-def _answer(main: Any, function: Function, request: Arrays) -> Arrays:
+def _answer(main: Any, function: TracedSignature, request: NamedArrays) -> NamedArrays:
     try:
         results = main(*request.values())
     except (RuntimeError, ValueError, TypeError) as error:

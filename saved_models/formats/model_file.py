@@ -9,11 +9,12 @@ import tensorflow as tf
 
 from jax2tf._base.dtypes import to_tf
 from jax2tf._base.errors import ConversionError
+from jax2tf._base.types import StrPath
 
-from ..capture.function import Function
+from ..capture.function import TracedSignature
 from ..capture.signature import Signature
 from ..store.commands import Tensor
-from ..store.folder import DEFAULT_SIGNATURE, StrPath
+from ..store.folder import DEFAULT_SIGNATURE
 from ..store.inspect import readable_size
 from ..verify.reference import Passed, Reference, Tolerance
 
@@ -63,7 +64,7 @@ class ModelFile:
 
     def __init__(self, runtime: str, signature: Signature, tolerance: Tolerance) -> None:
         self.runtime = runtime
-        self.function = function = Function(DEFAULT_SIGNATURE, signature)
+        self.function = function = TracedSignature(DEFAULT_SIGNATURE, signature)
         self._check_portable()
         self.reference = Reference([function], tolerance)
         self.requests = self.reference.requests(function)

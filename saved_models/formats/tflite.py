@@ -11,16 +11,18 @@ from jax.extend import core
 
 from jax2tf._base.dtypes import tensor_spec
 from jax2tf._base.errors import ConversionError, import_extra
+from jax2tf._base.graphs import walk
 from jax2tf._base.sizes import Sizes
-from jax2tf._call_tf.tracing.graphs import walk
+from jax2tf._base.types import NamedArrays, StrPath
 from jax2tf._compat.jax.jaxprs import source_line
 from jax2tf._compat.tensorflow.lite import ConverterError, keep_infinities
-from jax2tf.primitives.emit.interpreter import Program, Weight
+from jax2tf.primitives.ir import profiles
+from jax2tf.primitives.program import Program, Weight
 
 from ..capture.signature import Signature
-from ..store.folder import StrPath, brief
+from ..store.folder import brief
 from ..store.publish import publishing_file
-from ..verify.compare import Arrays, check_reduced
+from ..verify.compare import check_reduced
 from ..verify.reference import Tolerance
 from .model_file import FileReport, ModelFile
 
@@ -103,7 +105,7 @@ class _Graph:
         parameters = function.traced.parameters
         frozen = {i: Weight(p.name, p.value, p.key) for i, p in enumerate(parameters)}
         with function.dtypes():
-            program = Program(function.traced.jaxpr, frozen=frozen, lite=True)
+            program = Program(function.traced.jaxpr, profiles.LITE, frozen=frozen)
         self._sites = _number_nodes(program)
         if (size := sum(weight.value.nbytes for weight in program.weights)) >= _MAX_BYTES:
             raise ConversionError(
@@ -146,7 +148,7 @@ class _Graph:
             self._refuse(missing, quantize)
         return content
 
-    def answers(self, content: bytes) -> list[Arrays]:
+    def answers(self, content: bytes) -> list[NamedArrays]:
         litert = import_extra("ai_edge_litert.interpreter", "tflite")
         try:
             run = litert.Interpreter(model_content=content).get_signature_runner()

@@ -13,7 +13,7 @@ from tensorflow_serving.config.model_server_config_pb2 import ModelServerConfig
 
 from ..store.folder import local_path
 from .batching import Batching
-from .options import ConfigError, Options
+from .options import ConfigError, ServerOptions
 
 _METRICS_PATH = "/monitoring/prometheus/metrics"
 _MAX_FILE_BYTES = 1 << 20
@@ -55,7 +55,7 @@ class ModelConfig:
         return sorted(allowed, reverse=True)[: self.latest]
 
 
-def read_models(options: Options) -> list[ModelConfig]:
+def read_models(options: ServerOptions) -> list[ModelConfig]:
     """The models that the flags, or the file that they name, ask for."""
     path = options.model_config_file
     if not path:

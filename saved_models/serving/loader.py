@@ -15,7 +15,7 @@ from ..store.records import BATCHING_FILE, WARMUP_FILE
 from . import proto_tensors
 from .batching import Batching
 from .config import read_batching
-from .options import Options
+from .options import ServerOptions
 from .servable import Endpoint, Servable
 from .status import RequestError
 
@@ -26,7 +26,7 @@ _CALLS_NOT_SERVED = ("classify_log", "regress_log", "multi_inference_log")
 class Loader:
     """Loads versions as the flags say."""
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: ServerOptions) -> None:
         self._options = options
         path = options.batching_parameters_file
         self._batching = read_batching(path) if path else Batching()

@@ -15,14 +15,14 @@ from jax2tf._base.errors import Error, ModelError
 from ..store.folder import brief, is_saved_model, versions
 from .config import ModelConfig
 from .loader import Loader
-from .options import ConfigError, Options
+from .options import ConfigError, ServerOptions
 from .servable import Servable
 from .status import InvalidRequestError, RequestError
 
 _log = logging.getLogger(__name__)
 
 
-class Target(NamedTuple):
+class ResolvedVersion(NamedTuple):
     """What a request asks for. With neither version nor label, that is the newest version."""
 
     name: str
@@ -41,13 +41,13 @@ class _Failure(NamedTuple):
     time: float
 
 
-class Model:
+class ServedModel:
     """The versions of one model.
 
     One thread calls `update`. It replaces `routes` and `statuses` whole, so readers need no lock.
     """
 
-    def __init__(self, name: str, options: Options, loader: Loader) -> None:
+    def __init__(self, name: str, options: ServerOptions, loader: Loader) -> None:
         self._name, self._options, self._loader = name, options, loader
         self.routes = _Routes({}, {})
         self.statuses: Mapping[int, ModelVersionStatus] = {}
@@ -135,9 +135,9 @@ class Model:
 class Models:
     """Every model of a server. Names are keys into the configuration, and never become paths."""
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: ServerOptions) -> None:
         self._options, self._loader = options, Loader(options)
-        self._models: dict[str, Model] = {}
+        self._models: dict[str, ServedModel] = {}
 
     def __contains__(self, name: str) -> bool:
         return name in self._models
@@ -148,7 +148,7 @@ class Models:
         errors = []
         for config in configs:
             if config.name not in self._models:
-                model = Model(config.name, self._options, self._loader)
+                model = ServedModel(config.name, self._options, self._loader)
                 self._models = {**self._models, config.name: model}
             errors += self._models[config.name].update(config)
         for name in self._models.keys() - {config.name for config in configs}:
@@ -157,7 +157,7 @@ class Models:
             gc.collect()  # A graph is full of cycles, and its size is hidden from Python.
         return errors
 
-    def find(self, target: Target) -> tuple[int, Servable]:
+    def find(self, target: ResolvedVersion) -> tuple[int, Servable]:
         model = self._models.get(target.name)
         servables, labels = model.routes if model else ({}, {})
         version = _version_of(target, labels) if model else target.version
@@ -170,7 +170,7 @@ class Models:
             raise RequestError(StatusCode.NOT_FOUND, f"Servable not found for request: {which}")
         return version, servables[version]
 
-    def statuses(self, target: Target) -> list[ModelVersionStatus]:
+    def statuses(self, target: ResolvedVersion) -> list[ModelVersionStatus]:
         """The state of the version asked for, or of all that were ever wanted, newest first."""
         model = self._models.get(target.name)
         if model is None or not (statuses := model.statuses):
@@ -187,7 +187,7 @@ class Models:
         return [statuses[version]]
 
 
-def _version_of(target: Target, labels: Mapping[str, int]) -> int | None:
+def _version_of(target: ResolvedVersion, labels: Mapping[str, int]) -> int | None:
     if target.label is None:
         return target.version
     if target.label not in labels:

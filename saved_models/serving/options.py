@@ -17,7 +17,7 @@ def _setting(default: Any, text: str, least: float | None = None, most: float | 
 
 
 @dataclasses.dataclass(frozen=True)
-class Options:
+class ServerOptions:
     """Names and defaults are TF Serving's, but for `host`, `batch_without_proof` and two limits."""
 
     model_name: str = _setting("default", "The name that clients ask for.")

@@ -12,7 +12,7 @@ from tensorflow_serving.apis.get_model_status_pb2 import GetModelStatusRequest
 from tensorflow_serving.apis.predict_pb2 import PredictRequest, PredictResponse
 
 from . import proto_tensors
-from .models import Target
+from .models import ResolvedVersion
 from .service import METADATA_FIELD, Service, Ticket
 from .status import InvalidRequestError, RequestError
 
@@ -23,7 +23,7 @@ _MESSAGES_READ_AT_ONCE = 8
 
 
 class _Call(NamedTuple):
-    target: Target
+    target: ResolvedVersion
     request: Any
     size: int
     context: grpc.ServicerContext
@@ -70,7 +70,7 @@ def _parse(message: bytes, request_type: Any, context: grpc.ServicerContext) -> 
     if not spec.name:
         raise InvalidRequestError("Missing ModelSpec.name")
     version = spec.version.value if spec.HasField("version") else None
-    target = Target(spec.name, version, spec.version_label or None)
+    target = ResolvedVersion(spec.name, version, spec.version_label or None)
     return _Call(target, request, len(message), context)
 
 

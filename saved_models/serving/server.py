@@ -19,7 +19,7 @@ from jax2tf._base.errors import Error
 
 from . import rpc
 from .config import ModelConfig, read_models
-from .options import ANY_PORT, ConfigError, Options
+from .options import ANY_PORT, ConfigError, ServerOptions
 from .rest import RestApi
 from .service import Service
 
@@ -40,7 +40,7 @@ class Server:
       port, rest_api_port: the ports in use, or 0 for one that is off.
     """
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: ServerOptions) -> None:
         self._options = options
         self._service = Service(options)
         self._threads = (

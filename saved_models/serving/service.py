@@ -14,8 +14,8 @@ from tensorflow_serving.apis.get_model_metadata_pb2 import (
 )
 from tensorflow_serving.apis.get_model_status_pb2 import GetModelStatusResponse
 
-from .models import Models, Target
-from .options import Options
+from .models import Models, ResolvedVersion
+from .options import ServerOptions
 from .status import RequestError, TooLargeError
 
 METADATA_FIELD = "signature_def"
@@ -27,7 +27,7 @@ _LATENCY_BUCKETS_US = [10 * 1.8**power for power in range(33)]
 class Service:
     """The state behind both protocols."""
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: ServerOptions) -> None:
         self.options = options
         self.models = Models(options)
         self._lock = threading.Lock()
@@ -51,10 +51,10 @@ class Service:
         )
         self._count, self._latency = functools.cache(count.labels), functools.cache(latency.labels)
 
-    def status(self, target: Target) -> GetModelStatusResponse:
+    def status(self, target: ResolvedVersion) -> GetModelStatusResponse:
         return GetModelStatusResponse(model_version_status=self.models.statuses(target))
 
-    def metadata(self, target: Target) -> GetModelMetadataResponse:
+    def metadata(self, target: ResolvedVersion) -> GetModelMetadataResponse:
         version, servable = self.models.find(target)
         response = GetModelMetadataResponse(
             model_spec={"name": target.name, "version": {"value": version}}

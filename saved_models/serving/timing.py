@@ -8,8 +8,9 @@ import numpy as np
 from grpc import StatusCode
 
 from jax2tf._base.errors import ShapeError
+from jax2tf._base.types import StrPath
 
-from ..store.folder import DRY_RUN_PREFIX, StrPath, local_path
+from ..store.folder import DRY_RUN_PREFIX, local_path
 from ..store.records import EXAMPLES_FILE, example_inputs
 from .servable import Endpoint, Servable
 

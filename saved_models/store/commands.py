@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from ..verify.compare import Arrays
+from jax2tf._base.types import NamedArrays
+
 from .folder import DEFAULT_SIGNATURE, is_version
 
 XLA_FLAG = "--xla_cpu_compilation_enabled=true"
@@ -39,7 +40,7 @@ class Tensor:
 class Request:
     signature: str
     inputs: Mapping[str, Tensor]
-    example: Arrays | None
+    example: NamedArrays | None
 
 
 def commands(

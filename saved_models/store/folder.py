@@ -14,8 +14,7 @@ from google.protobuf import message, text_format
 from tensorflow.core.protobuf import saved_model_pb2
 
 from jax2tf._base.errors import ModelError
-
-type StrPath = str | os.PathLike[str]
+from jax2tf._base.types import StrPath
 
 # Raise it when a reader of the present format would misread the new one.
 FORMAT_VERSION = 2

@@ -9,6 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from jax2tf._base.errors import ModelError
+from jax2tf._base.types import StrPath
 
 from . import commands as _commands
 from . import row_facts
@@ -17,7 +18,6 @@ from .folder import (
     DEFAULT_SIGNATURE,
     DRY_RUN_PREFIX,
     Metadata,
-    StrPath,
     check_folder,
     local_path,
     read_metadata,

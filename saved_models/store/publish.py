@@ -20,9 +20,10 @@ import filelock
 import tensorflow as tf
 
 from jax2tf._base.errors import Error, ModelError
+from jax2tf._base.types import StrPath
 
 from . import in_place, user_files
-from .folder import StrPath, brief, is_saved_model, is_version, local_path, versions
+from .folder import brief, is_saved_model, is_version, local_path, versions
 
 type Version = int | str | None
 

@@ -9,9 +9,9 @@ from google.protobuf import message, wrappers_pb2
 from tensorflow.core.framework import tensor_pb2
 
 from jax2tf._base.errors import ModelError
+from jax2tf._base.types import NamedArrays, StrPath
 
-from ..verify.compare import Arrays, Case
-from .folder import StrPath
+from ..verify.compare import Case
 
 EXAMPLES_FILE = "assets.extra/jax2tf_examples"
 WARMUP_FILE = "assets.extra/tf_serving_warmup_requests"
@@ -55,15 +55,15 @@ def read_cases(path: StrPath) -> list[Case]:
     return cases
 
 
-def example_inputs(path: StrPath) -> dict[str, list[Arrays]]:
+def example_inputs(path: StrPath) -> dict[str, list[NamedArrays]]:
     """The stored requests of each signature."""
-    requests: dict[str, list[Arrays]] = {}
+    requests: dict[str, list[NamedArrays]] = {}
     for case in read_cases(path):
         requests.setdefault(case.signature, []).append(case.inputs)
     return requests
 
 
-def write_warmup(path: Path, requests: Iterable[tuple[str, Arrays]]) -> None:
+def write_warmup(path: Path, requests: Iterable[tuple[str, NamedArrays]]) -> None:
     """Writes a PredictionLog for each distinct signature and set of input shapes."""
     distinct = {(name, *(a.shape for a in inputs.values())): inputs for name, inputs in requests}
     logs = [_prediction_log(str(key[0]), inputs) for key, inputs in distinct.items()]
@@ -106,7 +106,7 @@ def _serialize(array: np.ndarray) -> bytes:
     return tf.make_tensor_proto(array).SerializeToString()
 
 
-def _prediction_log(signature: str, inputs: Arrays) -> bytes:
+def _prediction_log(signature: str, inputs: NamedArrays) -> bytes:
     # Encoded by field number, since the package with these messages is an optional extra.
     request = _field(1, _field(3, signature.encode()))  # model_spec.signature_name
     for name, array in inputs.items():

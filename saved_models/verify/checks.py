@@ -8,12 +8,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from jax2tf._base.errors import ModelError, VerificationError
+from jax2tf._base.types import NamedArrays
 
-from ..capture.function import Function
-from ..formats.saved_model.writer import Settings
+from ..capture.function import TracedSignature
+from ..formats.saved_model.writer import SaveSettings
 from ..store.folder import DRY_RUN_PREFIX
 from . import examples
-from .compare import Arrays, Case, check_reduced, differing, never_compared
+from .compare import Case, check_reduced, differing, never_compared
 from .deadline import Deadline
 from .reference import Passed, Reference, Request, Tolerance
 from .replay import Predict, loaded
@@ -28,14 +29,14 @@ class Checked:
 
     largest_errors: dict[str, float | None]  # by signature; None if no output was compared
     stored: list[Case]
-    warmup: list[tuple[str, Arrays]]
+    warmup: list[tuple[str, NamedArrays]]
     warnings: list[str]
     seconds: float
 
 
 class Checks:
     def __init__(
-        self, functions: Sequence[Function], tolerance: Tolerance, store_examples: bool
+        self, functions: Sequence[TracedSignature], tolerance: Tolerance, store_examples: bool
     ) -> None:
         self._functions = functions
         start = time.perf_counter()
@@ -47,7 +48,7 @@ class Checks:
             if function.signature.examples is not None and not store_examples
         ]
 
-    def run(self, folder: Path, settings: Settings, *, timed: bool) -> Checked:
+    def run(self, folder: Path, settings: SaveSettings, *, timed: bool) -> Checked:
         """Raises unless the model in `folder` gives JAX's values."""
         with contextlib.ExitStack() as stack:
             predict = stack.enter_context(loaded(folder))
@@ -69,7 +70,7 @@ class Checks:
         errors = {f.name: _largest_error(f, passed) for f in self._functions}
         return Checked(errors, stored, warmup, [*passed.warnings, *warnings], seconds)
 
-    def _stand_ins(self, predict: Predict, settings: Settings) -> tuple[list[Case], list[str]]:
+    def _stand_ins(self, predict: Predict, settings: SaveSettings) -> tuple[list[Case], list[str]]:
         """Cases to store that hold nothing of the user's examples, and what they lack."""
         requests: list[Request] = []
         warnings = []
@@ -99,7 +100,9 @@ class Checks:
         ]
         return cases, warnings
 
-    def _warmup(self, stored: Sequence[Case], buckets: Sequence[int]) -> list[tuple[str, Arrays]]:
+    def _warmup(
+        self, stored: Sequence[Case], buckets: Sequence[int]
+    ) -> list[tuple[str, NamedArrays]]:
         requests = []
         for function in self._functions:
             name = DRY_RUN_PREFIX + function.name if function.is_stateful else function.name
@@ -108,7 +111,7 @@ class Checks:
         return requests
 
 
-def _compared(reference: Reference, predict: Predict, settings: Settings) -> Passed:
+def _compared(reference: Reference, predict: Predict, settings: SaveSettings) -> Passed:
     cases = reference.cases()
     answers = [predict(case.signature, case.inputs) for case in cases]
     if settings.precision:
@@ -118,14 +121,16 @@ def _compared(reference: Reference, predict: Predict, settings: Settings) -> Pas
     return reference.check(answers, advice)
 
 
-def _largest_error(function: Function, passed: Passed) -> float | None:
+def _largest_error(function: TracedSignature, passed: Passed) -> float | None:
     own = [(c, e) for c, e in zip(passed.cases, passed.errors) if c.signature == function.name]
     if len(never_compared(case for case, _ in own)) == len(function.outputs):
         return None
     return max(error for _, error in own)
 
 
-def _refute_independence(function: Function, cases: Sequence[Case], predict: Predict) -> None:
+def _refute_independence(
+    function: TracedSignature, cases: Sequence[Case], predict: Predict
+) -> None:
     """Raises if a row gets another answer alone, though the user says that rows are independent."""
     batched = examples.batched_inputs(function)
     own = [case for case in cases if case.signature == function.name]

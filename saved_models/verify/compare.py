@@ -8,8 +8,7 @@ import ml_dtypes
 import numpy as np
 
 from jax2tf._base.errors import VerificationError
-
-type Arrays = dict[str, np.ndarray]
+from jax2tf._base.types import NamedArrays
 
 # By the least precise float that an output is computed in.
 TOLERANCES = {"float64": 1e-8, "float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
@@ -27,12 +26,12 @@ class Case:
     """One request, and what JAX answers."""
 
     signature: str
-    inputs: Arrays
-    expected: Arrays
+    inputs: NamedArrays
+    expected: NamedArrays
     # For each output, relative to an element plus the output's typical size.
     tolerances: dict[str, float]
     # The further, absolute error allowed. A discrete value that differs is off by 1.
-    slack: Arrays = dataclasses.field(default_factory=dict)
+    slack: NamedArrays = dataclasses.field(default_factory=dict)
 
     def is_free(self, name: str) -> bool:
         """Whether any value of this output is accepted."""
@@ -121,7 +120,7 @@ def _check_output(case: Case, name: str, got: np.ndarray, advice: str) -> None:
 
 def check_reduced(
     cases: Sequence[Case],
-    answers: Sequence[Arrays],
+    answers: Sequence[NamedArrays],
     cause: str,
     advice: str = _KEEP_PRECISION,
     ruinous_error: float = _RUINOUS_ERROR,
@@ -162,7 +161,7 @@ def largest_error(case: Case, outputs: Mapping[str, np.ndarray]) -> float:
     return max((float(e.max(initial=0, where=np.isfinite(e))) for e in errors), default=0.0)
 
 
-def noise_slack(case: Case, names: Sequence[str], nudged: Iterable[Arrays]) -> Arrays:
+def noise_slack(case: Case, names: Sequence[str], nudged: Iterable[NamedArrays]) -> NamedArrays:
     """The slack that outputs deserve, given JAX's answers with slightly changed operands."""
     noise = {name: np.zeros(case.expected[name].shape) for name in names}
     for outputs in nudged:

@@ -10,13 +10,13 @@ import tensorflow as tf
 
 from jax2tf._base.errors import ShapeError
 from jax2tf._base.sizes import Sizes
+from jax2tf._base.types import NamedArrays
 
-from ..capture.function import Function
+from ..capture.function import TracedSignature
 from ..capture.libraries.stores import is_array
 from ..capture.sizes.search import SizeSearch
 from ..store.folder import brief
 from ..store.records import to_array
-from .compare import Arrays
 
 # Each one may cost a compilation in JAX.
 MAX_EXAMPLES = 1000
@@ -29,7 +29,7 @@ _IMAGE_DECODERS = {"DecodeImage", "DecodeJpeg", "DecodePng"}
 _IMAGE_SIZE = (240, 256)
 
 
-def requests(function: Function) -> list[Arrays]:
+def requests(function: TracedSignature) -> list[NamedArrays]:
     """At least two requests, of different batch sizes if the signature allows that."""
     examples = function.signature.examples
     if examples is None:
@@ -57,11 +57,13 @@ def requests(function: Function) -> list[Arrays]:
     return given
 
 
-def _shapes(request: Arrays) -> list[tuple[int, ...]]:
+def _shapes(request: NamedArrays) -> list[tuple[int, ...]]:
     return [array.shape for array in request.values()]
 
 
-def for_warmup(function: Function, verified: list[Arrays], buckets: Sequence[int]) -> list[Arrays]:
+def for_warmup(
+    function: TracedSignature, verified: list[NamedArrays], buckets: Sequence[int]
+) -> list[NamedArrays]:
     """A request for each shape that clients are known to send, or else the smallest one."""
     chosen = verified[:1] if function.signature.examples is None else verified
     if not buckets:
@@ -70,7 +72,7 @@ def for_warmup(function: Function, verified: list[Arrays], buckets: Sequence[int
     return [with_rows(function, request, size) for request in usable for size in buckets]
 
 
-def batched_inputs(function: Function) -> list[str]:
+def batched_inputs(function: TracedSignature) -> list[str]:
     return [
         name
         for (name, spec), aval in zip(function.inputs.items(), function.input_avals)
@@ -78,13 +80,13 @@ def batched_inputs(function: Function) -> list[str]:
     ]
 
 
-def row_count(function: Function, request: Arrays) -> int | None:
+def row_count(function: TracedSignature, request: NamedArrays) -> int | None:
     """The request's batch size, if it has just one."""
     sizes = {len(request[name]) for name in batched_inputs(function)}
     return sizes.pop() if len(sizes) == 1 else None
 
 
-def with_rows(function: Function, request: Arrays, rows: int) -> Arrays:
+def with_rows(function: TracedSignature, request: NamedArrays, rows: int) -> NamedArrays:
     """The request with its batch cut or repeated to `rows`. Repeats differ where that is safe."""
     resized = dict(request)
     for name in batched_inputs(function):
@@ -98,7 +100,7 @@ def with_rows(function: Function, request: Arrays, rows: int) -> Arrays:
     return resized
 
 
-def is_accepted(function: Function, request: Arrays) -> bool:
+def is_accepted(function: TracedSignature, request: NamedArrays) -> bool:
     try:
         with function.restoring_variables():
             function.operands([tf.constant(array) for array in request.values()])
@@ -107,7 +109,7 @@ def is_accepted(function: Function, request: Arrays) -> bool:
     return True
 
 
-def _from_example(function: Function, example: Any, label: str) -> Arrays:
+def _from_example(function: TracedSignature, example: Any, label: str) -> NamedArrays:
     tree: Any = jax.tree.structure(function.arguments)
     if len(function.arguments) == 1 and not _lists_the_argument(function.arguments[0], example):
         example = (example,)
@@ -150,7 +152,9 @@ def _as_array(value: Any, dtype: tf.DType, label: str) -> np.ndarray:
     return converted
 
 
-def made_up(function: Function, shapes: Sequence[Sequence[int]], variety: int) -> Arrays:
+def made_up(
+    function: TracedSignature, shapes: Sequence[Sequence[int]], variety: int
+) -> NamedArrays:
     """A request of these shapes that owes nothing to the user's data."""
     rng = np.random.default_rng(variety)
     decodes = function.preprocess and function.preprocess.summary.op_types & _IMAGE_DECODERS
@@ -163,18 +167,18 @@ def made_up(function: Function, shapes: Sequence[Sequence[int]], variety: int) -
     return request
 
 
-def in_other_ranges(function: Function, request: Arrays) -> Iterator[Arrays]:
+def in_other_ranges(function: TracedSignature, request: NamedArrays) -> Iterator[NamedArrays]:
     """Made-up requests like this one, for functions that the usual values are no use to."""
     for variety in range(len(_PREFERRED_SIZES), len(_RANGES)):
         yield made_up(function, _shapes(request), variety)
 
 
-def stand_ins(function: Function, examples: Sequence[Arrays]) -> list[Arrays]:
+def stand_ins(function: TracedSignature, examples: Sequence[NamedArrays]) -> list[NamedArrays]:
     """Made-up requests of the examples' shapes, or none if `preprocess` refuses them."""
     distinct = list(dict.fromkeys(tuple(_shapes(request)) for request in examples))
     if len(distinct) == 1:
         distinct *= 2  # the second shows how the first changed the state
-    found: list[Arrays] = []
+    found: list[NamedArrays] = []
     for index, shapes in enumerate(distinct):
         candidates = [made_up(function, shapes, variety) for variety in (min(index, 1), 0)]
         candidates.append({name: _blank(array) for name, array in candidates[0].items()})
@@ -186,7 +190,7 @@ def _blank(array: np.ndarray) -> np.ndarray:
     return np.full_like(array, b"" if array.dtype.hasobject else 0)
 
 
-def _usual_shapes(function: Function, leading: int, other: int) -> list[list[int]]:
+def _usual_shapes(function: TracedSignature, leading: int, other: int) -> list[list[int]]:
     avals = function.input_avals
     if function.preprocess:
         is_open = jax.export.is_symbolic_dim

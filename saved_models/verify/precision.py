@@ -9,12 +9,12 @@ import numpy as np
 import tensorflow as tf
 from jax.interpreters import partial_eval
 
+from jax2tf._base.graphs import Kind, bodies, kind, walk
 from jax2tf._base.jaxprs import CALLS, equations
-from jax2tf._call_tf.tracing.graphs import Kind, bodies, kind, walk
 from jax2tf._compat.jax.high_level import expanded
 from jax2tf.primitives.ir.graph import CONTROL_FLOW
 
-from ..capture.function import Function, Stage
+from ..capture.function import Stage, TracedSignature
 from .compare import TOLERANCES, is_inexact
 
 # What depends on TensorFlow's random numbers cannot be compared at all.
@@ -26,7 +26,7 @@ _EXACT = {
 }
 
 
-def output_tolerances(functions: Sequence[Function]) -> dict[str, dict[str, float]]:
+def output_tolerances(functions: Sequence[TracedSignature]) -> dict[str, dict[str, float]]:
     """The relative error to expect in each output of each signature.
 
     It is that of the least precise float on the way to the output, in this call or through state.
@@ -39,7 +39,7 @@ def output_tolerances(functions: Sequence[Function]) -> dict[str, dict[str, floa
             return tolerances
 
 
-def _of_outputs(function: Function, state: dict[Hashable, float]) -> dict[str, float]:
+def _of_outputs(function: TracedSignature, state: dict[Hashable, float]) -> dict[str, float]:
     traced = function.traced
     operands = [0.0] * len(function.avals)
     if function.preprocess:

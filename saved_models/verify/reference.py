@@ -13,18 +13,19 @@ import numpy as np
 import tensorflow as tf
 
 from jax2tf._base.errors import ConversionError, Error, VerificationError
+from jax2tf._base.types import NamedArrays
 
-from ..capture.function import Function
+from ..capture.function import TracedSignature
 from ..capture.memory import release
 from ..capture.trace import Traced
 from ..store.folder import brief, sensitive_warning
 from ..store.records import to_array
 from . import compare, examples, rounding
-from .compare import Arrays, Case
+from .compare import Case
 from .deadline import Deadline
 from .precision import RANDOM, output_tolerances
 
-type Request = tuple[Function, Arrays]
+type Request = tuple[TracedSignature, NamedArrays]
 type Tolerance = float | Mapping[str, float] | None
 
 _MAX_NUDGED_RUNS = 12
@@ -47,7 +48,7 @@ class _Program(NamedTuple):
 class Reference:
     """Runs each signature's requests in order, with state carried from each to the next."""
 
-    def __init__(self, functions: Sequence[Function], tolerance: Tolerance = None) -> None:
+    def __init__(self, functions: Sequence[TracedSignature], tolerance: Tolerance = None) -> None:
         self._functions = functions
         self._tolerances = output_tolerances(functions)
         self._accepted = _accepted_errors(functions, tolerance)
@@ -61,7 +62,7 @@ class Reference:
                 self._look_for_numbers(function)
         self._refuse_if_no_numbers()
 
-    def requests(self, function: Function) -> list[Arrays]:
+    def requests(self, function: TracedSignature) -> list[NamedArrays]:
         return [request for owner, request in self._requests if owner is function]
 
     def cases(self) -> list[Case]:
@@ -74,7 +75,7 @@ class Reference:
         other._run(requests)
         return other
 
-    def check(self, answers: Sequence[Arrays], advice: str = "") -> Passed:
+    def check(self, answers: Sequence[NamedArrays], advice: str = "") -> Passed:
         """Raises if one of `answers` is wrong.
 
         An output gets slack only where JAX's own value is as sensitive to rounding.
@@ -115,10 +116,10 @@ class Reference:
 
     def _run(self, requests: Sequence[Request]) -> None:
         self._requests = list(requests)
-        self._nudged: list[list[Arrays]] = []
+        self._nudged: list[list[NamedArrays]] = []
         self._cases = list(map(self._case, self._requests, self._answers(None)))
 
-    def _case(self, request: Request, expected: Arrays) -> Case:
+    def _case(self, request: Request, expected: NamedArrays) -> Case:
         function, inputs = request
         case = Case(function.name, inputs, expected, dict(self._tolerances[function.name]))
         for name, tolerance in self._tolerances[function.name].items():
@@ -127,7 +128,7 @@ class Reference:
                 case.tolerances[name], case.slack[name] = 0.0, np.array(accepted, np.float64)
         return case
 
-    def _always_with_nan(self, function: Function) -> list[str]:
+    def _always_with_nan(self, function: TracedSignature) -> list[str]:
         own = [case for case in self._cases if case.signature == function.name]
         lacking = {name for _, name in compare.never_compared(own)}
         return [
@@ -137,7 +138,7 @@ class Reference:
             and (name in lacking or all(compare.has_nan(case.expected[name]) for case in own))
         ]
 
-    def _look_for_numbers(self, function: Function) -> None:
+    def _look_for_numbers(self, function: TracedSignature) -> None:
         """Adds made-up requests in other ranges while JAX's answers hold NaN."""
         for request in examples.in_other_ranges(function, self.requests(function)[-1]):
             if not (lacking := self._always_with_nan(function)):
@@ -158,7 +159,7 @@ class Reference:
                     f"numbers, or leave it unchecked with tolerance={{'{name}': math.inf}}."
                 )
 
-    def _refuse_if_ambiguous(self, function: Function) -> None:
+    def _refuse_if_ambiguous(self, function: TracedSignature) -> None:
         """Nothing in a module says whether it is written for one example or for a batch."""
         requests = [(function, request) for request in self.requests(function)]
         try:
@@ -189,24 +190,24 @@ class Reference:
                 stack.enter_context(function.restoring_variables())
             yield
 
-    def _answers(self, rng: np.random.Generator | None) -> list[Arrays]:
+    def _answers(self, rng: np.random.Generator | None) -> list[NamedArrays]:
         state: dict[Hashable, np.ndarray] = {}
         with self._running():
             return [self._answer(*request, state, rng) for request in self._requests]
 
-    def _operands(self, function: Function, inputs: Arrays) -> list[np.ndarray]:
+    def _operands(self, function: TracedSignature, inputs: NamedArrays) -> list[np.ndarray]:
         with self._explained(function, "preprocess"):
             tensors = function.operands([tf.constant(array) for array in inputs.values()])
         return list(map(to_array, tensors))
 
     def _answer(
         self,
-        function: Function,
-        inputs: Arrays,
+        function: TracedSignature,
+        inputs: NamedArrays,
         state: dict[Hashable, np.ndarray],
         rng: np.random.Generator | None,
         the_other_way: bool = False,
-    ) -> Arrays:
+    ) -> NamedArrays:
         operands = self._operands(function, inputs)
         traced, run, rough = self._program(function, operands, the_other_way)
         with function.dtypes():
@@ -230,14 +231,14 @@ class Reference:
             answer = function.answer(list(map(tf.constant, outputs)))
         return {name: to_array(tensor) for name, tensor in answer.items()}
 
-    def _nudge(self, function: Function) -> float:
+    def _nudge(self, function: TracedSignature) -> float:
         """The strictest tolerance, so that an imprecise output does not excuse a precise one."""
         tolerances = self._tolerances[function.name].values()
         floor = compare.TOLERANCES["float64" if function.is_64_bit else "float32"]
         return max(floor, min(*tolerances, max(compare.TOLERANCES.values())))
 
     def _program(
-        self, function: Function, operands: Sequence[np.ndarray], the_other_way: bool = False
+        self, function: TracedSignature, operands: Sequence[np.ndarray], the_other_way: bool = False
     ) -> _Program:
         shapes = tuple(operand.shape for operand in operands)
         key = function, shapes, the_other_way
@@ -254,7 +255,7 @@ class Reference:
         return self._programs[key]
 
     @contextlib.contextmanager
-    def _explained(self, function: Function, stage: str) -> Iterator[None]:
+    def _explained(self, function: TracedSignature, stage: str) -> Iterator[None]:
         is_made_up = function.signature.examples is None or self._deadline is not None
         try:
             yield
@@ -275,7 +276,7 @@ def _numbers(case: Case, name: str) -> float:
 
 
 def _accepted_errors(
-    functions: Sequence[Function], tolerance: Tolerance
+    functions: Sequence[TracedSignature], tolerance: Tolerance
 ) -> dict[str, dict[str, float]]:
     """The absolute error that the user accepts, for the outputs that `tolerance` covers."""
     values = tolerance.values() if isinstance(tolerance, Mapping) else [tolerance]

@@ -9,13 +9,14 @@ from pathlib import Path
 import tensorflow as tf
 
 from jax2tf._base.errors import VerificationError
+from jax2tf._base.types import NamedArrays, StrPath
 from jax2tf._compat.tensorflow.sessions import Runner, load_session
 
-from ..store.folder import StrPath, brief, explain_load_errors, local_path, read_metadata
+from ..store.folder import brief, explain_load_errors, local_path, read_metadata
 from ..store.records import read_cases
-from .compare import Arrays, check, never_compared
+from .compare import check, never_compared
 
-type Predict = Callable[[str, Arrays], Arrays]
+type Predict = Callable[[str, NamedArrays], NamedArrays]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,7 +76,7 @@ def loaded(path: Path) -> Iterator[Predict]:
             session, feeds, [tensor(definition.outputs[n].name) for n in outputs]
         ), outputs
 
-    def predict(signature: str, inputs: Arrays) -> Arrays:
+    def predict(signature: str, inputs: NamedArrays) -> NamedArrays:
         run, outputs = runner(signature, *inputs)
         try:
             return dict(zip(outputs, run(list(inputs.values()), None)))

@@ -14,7 +14,7 @@ from jax import lax
 
 import jax2tf
 from examples import imagenet
-from jax2tf.saved_models.capture.function import Function
+from jax2tf.saved_models.capture.function import TracedSignature
 from jax2tf.saved_models.verify.rows.proof import mixing_in_program
 from tests.support.saving import ROWS, floats
 
@@ -123,7 +123,7 @@ def lines(text):
 
 
 def mixing(fn, *inputs, **options):
-    return mixing_in_program(Function("f", jax2tf.Signature(fn, inputs, **options)))
+    return mixing_in_program(TracedSignature("f", jax2tf.Signature(fn, inputs, **options)))
 
 
 def program(*expressions):

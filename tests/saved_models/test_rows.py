@@ -8,7 +8,7 @@ from jax import lax
 from tensorflow_serving.apis.prediction_log_pb2 import PredictionLog
 
 import jax2tf
-from jax2tf.saved_models.capture.function import Function
+from jax2tf.saved_models.capture.function import TracedSignature
 from jax2tf.saved_models.store.records import BATCHING_FILE, WARMUP_FILE
 from jax2tf.saved_models.verify import examples
 from jax2tf.saved_models.verify.rows.proof import mixing_in_program, padded
@@ -24,7 +24,7 @@ def warmup(path):
 
 
 def function(fn, *inputs, **options):
-    return Function("f", jax2tf.Signature(fn, inputs, **options))
+    return TracedSignature("f", jax2tf.Signature(fn, inputs, **options))
 
 
 @pytest.mark.parametrize("backend", ["xla", "auto"])

@@ -11,7 +11,8 @@ from tensorflow.python.util._pywrap_util_port import IsMklEnabled
 
 from jax2tf._base.dtypes import tensor_spec
 from jax2tf._base.sizes import Sizes
-from jax2tf.primitives.emit.interpreter import Program, Weight
+from jax2tf.primitives.ir import profiles
+from jax2tf.primitives.program import Program, Weight
 
 v1 = tf.compat.v1
 
@@ -30,7 +31,7 @@ def run_optimized(fn, params, *args, batched=True, precision=None):
     specs = jax.export.symbolic_args_specs(args, "b, ...") if batched else args
     jaxpr = jax.make_jaxpr(lambda ws, *xs: fn(tree.unflatten(ws), *xs))(leaves, *specs)
     frozen = {i: Weight(f"w{i}", np.asarray(leaf)) for i, leaf in enumerate(leaves)}
-    program = Program(jaxpr, frozen=frozen, precision=precision, portable=False)
+    program = Program(jaxpr, profiles.NATIVE[0], frozen=frozen, precision=precision)
     avals = jaxpr.in_avals[len(leaves) :]
 
     with tf.Graph().as_default(), v1.Session() as session:

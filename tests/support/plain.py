@@ -6,7 +6,8 @@ import tensorflow as tf
 
 from jax2tf._base.dtypes import tensor_spec
 from jax2tf._base.sizes import Sizes
-from jax2tf.primitives.emit.interpreter import Program
+from jax2tf.primitives.ir import profiles
+from jax2tf.primitives.program import Program
 from tests.support.agreement import assert_same, to_numpy
 
 
@@ -16,7 +17,8 @@ def plain_function(fn, *args, shapes=None, lite=False, portable=True, jit_compil
     if shapes:
         specs = jax.export.symbolic_args_specs(specs, list(shapes))
     jaxpr = jax.make_jaxpr(fn)(*specs)
-    program = Program(jaxpr, lite=lite, portable=portable)
+    profile = profiles.LITE if lite else profiles.PORTABLE if portable else profiles.NATIVE[0]
+    program = Program(jaxpr, profile)
 
     @tf.function(autograph=False)
     def run(*tensors):

@@ -22,7 +22,7 @@ from tensorflow_serving.apis import (
     prediction_service_pb2_grpc,
 )
 
-from jax2tf.saved_models.serving.options import ANY_PORT, Options
+from jax2tf.saved_models.serving.options import ANY_PORT, ServerOptions
 from jax2tf.saved_models.serving.server import Server
 
 JAX2TF = [sys.executable, "-m", "jax2tf"]
@@ -232,7 +232,7 @@ def serving(base=None, **settings):
     """Our server, in this process."""
     usual = {"model_name": "m", "port": ANY_PORT, "rest_api_port": ANY_PORT}
     usual |= {"model_base_path": str(base or ""), "file_system_poll_wait_seconds": 0.02}
-    with Server(Options(**usual | settings)) as server:
+    with Server(ServerOptions(**usual | settings)) as server:
         yield Client(server.port, server.rest_api_port)
 
 

@@ -15,7 +15,7 @@ from tensorflow.python.ops import control_flow_util, resource_variable_ops
 from tensorflow.python.saved_model import save_context
 from tensorflow.python.trackable import data_structures
 
-type Tensors = list[tf.Tensor]
+from ..._base.types import Tensors
 
 EagerTensor = ops.EagerTensor
 ResourceVariable = resource_variable_ops.ResourceVariable

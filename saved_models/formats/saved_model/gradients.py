@@ -7,20 +7,19 @@ import numpy as np
 import tensorflow as tf
 
 from jax2tf._base.dtypes import is_differentiable, to_tf
+from jax2tf._base.graphs import BRANCHES, LOOPS, walk
 from jax2tf._base.jaxprs import CUSTOM_RULES, equations
-from jax2tf._call_tf.tracing.graphs import BRANCHES, LOOPS, walk
-from jax2tf._convert import Computation, Options
+from jax2tf._base.types import Tensors
+from jax2tf._convert import Computation, ComputationOptions
 from jax2tf._xla import Target
-from jax2tf.primitives.emit.interpreter import Weight
 from jax2tf.primitives.ir.graph import Value
+from jax2tf.primitives.program import Weight
 
-from ...capture.function import Function
+from ...capture.function import TracedSignature
 from ...store.folder import XLA_OP
 from .smoothness import is_smooth
 from .unfolding import Recipe, Unfolding
 from .variables import Variables
-
-type Tensors = list[tf.Tensor]
 
 # TensorFlow has no gradient for these, or none that jit_compile=True accepts.
 _OBSTACLES = frozenset({XLA_OP, "Bitcast", "StopGradient", *LOOPS, *BRANCHES})
@@ -35,12 +34,18 @@ class InputGradient:
     """
 
     def __init__(
-        self, function: Function, backend: str, target: Target, folded: Mapping[Value, Hashable]
+        self,
+        function: TracedSignature,
+        backend: str,
+        target: Target,
+        folded: Mapping[Value, Hashable],
     ) -> None:
         self._function, self._folded = function, folded
         self._jaxpr, self._parameters = function.traced.jaxpr, function.traced.parameters
         is_short = len(list(equations(self._jaxpr))) <= _MAX_EQUATIONS_FOR_SECOND_ORDER
-        options = Options(backend, target, saves_second_order=is_short and backend != "xla")
+        options = ComputationOptions(
+            backend, target, saves_second_order=is_short and backend != "xla"
+        )
         with function.dtypes():
             self._computation = Computation(self._jaxpr, options, fixed=len(self._parameters))
 

@@ -6,7 +6,7 @@ from collections.abc import Collection, Hashable, Iterable, Sequence
 import numpy as np
 import tensorflow as tf
 
-from jax2tf.primitives.emit.interpreter import Weight
+from jax2tf.primitives.program import Weight
 
 from ...capture.signature import unique_names
 

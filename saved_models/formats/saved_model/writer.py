@@ -14,14 +14,16 @@ import jax
 import tensorflow as tf
 
 from jax2tf._base.errors import ConversionError
+from jax2tf._base.graphs import STATE_MUTEX_PREFIX, walk
 from jax2tf._base.sizes import Sizes
-from jax2tf._call_tf.tracing.graphs import STATE_MUTEX_PREFIX, walk
+from jax2tf._base.types import Tensors
 from jax2tf._compat.tensorflow.saving import AutoTrackable, as_if_saving, captured_resources
-from jax2tf._convert import Computation, Options, first_line
+from jax2tf._convert import Computation, ComputationOptions, first_line
 from jax2tf._xla import Target, call_region
-from jax2tf.primitives.emit.interpreter import Halving, Program, Weight
+from jax2tf.primitives.ir import profiles
+from jax2tf.primitives.program import Program, Weight
 
-from ...capture.function import Function
+from ...capture.function import TracedSignature
 from ...capture.signature import layout
 from ...store.folder import DEFAULT_SIGNATURE, DRY_RUN_PREFIX, GRAPH_FILES, XLA_OP, check_folder
 from ...verify.rows.proof import padded
@@ -29,14 +31,12 @@ from .gradients import InputGradient
 from .state import exclusive, transaction
 from .variables import Variables
 
-type Tensors = list[tf.Tensor]
-
 # Signatures fold shared weights each in their own way, as long as that adds no more than this.
 _MAX_GROWTH = 1.05
 
 
 @dataclasses.dataclass(frozen=True)
-class Settings:
+class SaveSettings:
     backend: str
     target: Target
     precision: str | None = None
@@ -44,7 +44,7 @@ class Settings:
     batch_buckets: Sequence[int] = ()
 
 
-def write(path: Path, functions: Sequence[Function], settings: Settings) -> list[str]:
+def write(path: Path, functions: Sequence[TracedSignature], settings: SaveSettings) -> list[str]:
     """Writes the graph and the weights. Returns the equations that were left to XLA regions."""
     written = {p.key for function in functions for p in function.traced.written}
     bodies = _bodies(functions, settings, written)
@@ -101,7 +101,11 @@ class _Body:
     """Emits one signature. `weights` are what its JAX program reads, folded or not."""
 
     def __init__(
-        self, function: Function, settings: Settings, unfrozen: set[Hashable], halving: Halving
+        self,
+        function: TracedSignature,
+        settings: SaveSettings,
+        unfrozen: set[Hashable],
+        profile: profiles.Profile,
     ) -> None:
         self.function, self._settings = function, settings
         traced = function.traced
@@ -109,18 +113,14 @@ class _Body:
         self._program: Program | None = None
         folded_keys = {}
         if settings.trainable or settings.backend == "xla":
-            options = Options(settings.backend, settings.target)
+            options = ComputationOptions(settings.backend, settings.target)
             with function.dtypes():
                 self._computation = Computation(traced.jaxpr, options)
         else:
             frozen = {i: weight for i, weight in enumerate(weights) if weight.key not in unfrozen}
             with function.dtypes():
                 self._program = Program(
-                    traced.jaxpr,
-                    frozen=frozen,
-                    precision=settings.precision,
-                    portable=settings.backend == "tf",
-                    halving=halving,
+                    traced.jaxpr, profile, frozen=frozen, precision=settings.precision
                 )
             folded, self._program.weights = self._program.weights, []
             self._folded = len(folded)
@@ -204,27 +204,30 @@ class _Body:
 
 
 def _bodies(
-    functions: Sequence[Function], settings: Settings, written: set[Hashable]
+    functions: Sequence[TracedSignature], settings: SaveSettings, written: set[Hashable]
 ) -> list[_Body]:
     """The fastest forms of the signatures in which they still share one copy of their weights."""
     parameters = [p for function in functions for p in function.traced.parameters]
     shared = {key for key, n in collections.Counter(p.key for p in parameters).items() if n > 1}
-    for halving in Halving:
-        bodies = [_Body(function, settings, written, halving) for function in functions]
+    choices = [profiles.PORTABLE] if settings.backend == "tf" else profiles.NATIVE
+    for profile in choices:
+        bodies = [_Body(function, settings, written, profile) for function in functions]
         # Halves are counted in elements, since two copies in bfloat16 take no more bytes than one.
-        measure = "nbytes" if halving is Halving.NONE else "size"
+        measure = "size" if profile.splits_weights else "nbytes"
         stored = _total((weight for body in bodies for weight in body.weights), measure)
         if not shared or stored <= _MAX_GROWTH * _total(parameters, measure):
             return bodies
         del bodies
-    return [_Body(function, settings, written | shared, Halving.NONE) for function in functions]
+    return [_Body(function, settings, written | shared, choices[-1]) for function in functions]
 
 
 def _total(weights: Iterable[Any], measure: str) -> int:
     return sum({weight.key: getattr(weight.value, measure) for weight in weights}.values())
 
 
-def _variables(bodies: Sequence[_Body], settings: Settings, written: set[Hashable]) -> Variables:
+def _variables(
+    bodies: Sequence[_Body], settings: SaveSettings, written: set[Hashable]
+) -> Variables:
     weights: dict[Hashable, Weight] = {}
     for body in bodies:
         weights |= {weight.key: weight for weight in body.weights if weight.key not in weights}
@@ -234,7 +237,7 @@ def _variables(bodies: Sequence[_Body], settings: Settings, written: set[Hashabl
     return Variables(weights, trainable, stack=settings.backend == "auto")
 
 
-def _structured(function: Function, signature: Any) -> Any:
+def _structured(function: TracedSignature, signature: Any) -> Any:
     """The signature as Python callers know the function: by its own arguments and results."""
     arguments, results = layout(function.arguments), layout(function.results)
     specs = list(function.inputs.values())

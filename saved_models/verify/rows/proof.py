@@ -8,18 +8,17 @@ import jax
 import numpy as np
 import tensorflow as tf
 
+from jax2tf._base.types import Tensors
 from jax2tf._compat.jax.exports import explicit_constraints
 from jax2tf._compat.jax.jaxprs import dimension_variables
 
-from ...capture.function import Function
+from ...capture.function import TracedSignature
 from ..examples import batched_inputs
 from . import jax_program, tf_graph
 from .facts import SHARED, Fact, Mixed, Rows, first_mixed
 
-type Tensors = list[tf.Tensor]
 
-
-def batch_size(function: Function) -> Any:
+def batch_size(function: TracedSignature) -> Any:
     """The dimension variable that leads the JAX arguments and results, if it does nothing else."""
     outputs = function.traced.split(function.traced.jaxpr.out_avals)[0]
     shapes = [aval.shape for aval in (*function.avals, *outputs)]
@@ -33,7 +32,7 @@ def batch_size(function: Function) -> Any:
     return batch if all(aval.shape and aval.shape[0] == batch for aval in outputs) else None
 
 
-def mixing_in_program(function: Function) -> str | None:
+def mixing_in_program(function: TracedSignature) -> str | None:
     """Why requests may not be joined or padded, or None if it is proved that they may.
 
     The proof is that row `i` of each output depends only on row `i` of the batched inputs, the
@@ -75,7 +74,7 @@ def mixing_in_program(function: Function) -> str | None:
     return None
 
 
-def suits_server_batching(function: Function) -> bool:
+def suits_server_batching(function: TracedSignature) -> bool:
     """TF Serving joins requests along the first axis of every input, and only if the rest agree."""
     shapes = [spec.shape for spec in function.inputs.values()]
     return batched_inputs(function) == list(function.inputs) and all(
@@ -84,7 +83,7 @@ def suits_server_batching(function: Function) -> bool:
 
 
 def padded(
-    run: Callable[[Tensors], Tensors], function: Function, buckets: Sequence[int]
+    run: Callable[[Tensors], Tensors], function: TracedSignature, buckets: Sequence[int]
 ) -> Callable[[Tensors], Tensors]:
     """`run` on a batch that is filled up to the next bucket, or multiple of the largest one."""
     batch = batch_size(function)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from jax2tf._call_tf.tracing.graphs import BRANCHES, CALLS, LOOPS, Kind, bodies, kind, walk
+from jax2tf._base.graphs import BRANCHES, CALLS, LOOPS, Kind, bodies, kind, walk
 
 from . import tf_axes, tf_map, tf_ragged, tf_sizes
 from .facts import SHARED, UNKNOWN, Fact, Rows, aligned, either, first_mixed, settled

@@ -9,7 +9,7 @@ import pytest
 from jax2tf import Error
 from jax2tf.saved_models.serving.batching import Batching
 from jax2tf.saved_models.serving.config import ModelConfig, read_batching, read_models
-from jax2tf.saved_models.serving.options import ConfigError, Options
+from jax2tf.saved_models.serving.options import ConfigError, ServerOptions
 from tests.support.serving import mutate
 
 MODELS = """\
@@ -36,7 +36,7 @@ allowed_batch_sizes: 8
 
 
 def models(path):
-    return read_models(Options(model_config_file=str(path)))
+    return read_models(ServerOptions(model_config_file=str(path)))
 
 
 @pytest.mark.parametrize(
@@ -102,7 +102,7 @@ def test_fuzzed_files_are_read_or_refused(tmp_path, read, text):
 
 
 def test_the_defaults_are_tf_servings_but_for_the_host():
-    options = Options(model_base_path="m")
+    options = ServerOptions(model_base_path="m")
     assert (options.port, options.rest_api_port, options.rest_api_timeout_in_ms) == (8500, 0, 30000)
     assert options.host == "127.0.0.1"
 
@@ -129,4 +129,4 @@ def test_the_defaults_are_tf_servings_but_for_the_host():
 )
 def test_bad_flags_are_named(flags, cause):
     with pytest.raises(ConfigError, match=cause):
-        read_models(Options(**{"model_base_path": "m"} | flags))
+        read_models(ServerOptions(**{"model_base_path": "m"} | flags))

@@ -18,7 +18,7 @@ from tensorflow_serving.apis.prediction_log_pb2 import PredictionLog
 from jax2tf import ModelError
 from jax2tf.saved_models.serving.config import read_models
 from jax2tf.saved_models.serving.models import Target
-from jax2tf.saved_models.serving.options import ConfigError, Options
+from jax2tf.saved_models.serving.options import ConfigError, ServerOptions
 from jax2tf.saved_models.serving.service import Service
 from tests.support.serving import (
     edited_graph,
@@ -139,7 +139,7 @@ def test_a_version_that_is_copied_in_slowly_is_served_once_it_is_whole(scales, t
 
 def test_a_failed_version_is_retried_only_as_often_as_asked(tmp_path):
     (tmp_path / "1").mkdir()
-    options = Options(
+    options = ServerOptions(
         model_base_path=str(tmp_path), max_num_load_retries=2, load_retry_interval_micros=0
     )
     models = Service(options).models
@@ -152,7 +152,7 @@ def test_a_failed_version_is_retried_only_as_often_as_asked(tmp_path):
 )
 def test_version_policies(scales, tmp_path, policy, versions):
     path = write_config(tmp_path / "c", ("m", scales, f"model_version_policy {{ {policy} }}"))
-    (config,) = read_models(Options(model_config_file=path))
+    (config,) = read_models(ServerOptions(model_config_file=path))
     assert config.select([2, 3, 1]) == versions
 
 
@@ -236,7 +236,7 @@ def test_start_up_names_the_cause(scales, tmp_path, damage, cause):
 
 def test_no_damage_to_a_graph_stops_the_polling(scales, tmp_path):
     graph = (publish(scales / "1", tmp_path, 0) / "saved_model.pb").read_bytes()
-    options, rng = Options(model_base_path=str(tmp_path)), random.Random(0)
+    options, rng = ServerOptions(model_base_path=str(tmp_path)), random.Random(0)
     models = Service(options).models
     assert not models.update(read_models(options))
     with edited_graph(publish(scales / "1", tmp_path, 1)) as edited:
@@ -280,7 +280,7 @@ def test_memory_levels_off_over_200_reloads(tmp_path, batching):
         lambda x: {"y": tf.gather(weight, x) + tf.gather(constant, x)}, x=spec([None], "int32")
     )
     folder = save_signatures(tmp_path / "0", answer, weight=weight)
-    options = Options(model_base_path=str(tmp_path), enable_batching=batching)
+    options = ServerOptions(model_base_path=str(tmp_path), enable_batching=batching)
     models, process, used = Service(options).models, psutil.Process(), []
     with quick_collections():
         for version in range(1, 201):

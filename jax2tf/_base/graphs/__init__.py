@@ -8,11 +8,10 @@ from typing import Any
 import jax
 import tensorflow as tf
 
-from jax2tf._base.embedded import bind_refs
-from jax2tf._compat.tensorflow.graphs import ANONYMOUS, function_graph, recording
-
-from ..state.random import RANDOM_OPS
-from ..state.variable_ops import VARIABLE_READS
+from ..._compat.tensorflow.graphs import ANONYMOUS, function_graph, recording
+from ..embedded import bind_refs
+from .random_ops import RANDOM_OPS
+from .variable_ops import VARIABLE_READS
 
 CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 LOOPS = ("While", "StatelessWhile")
