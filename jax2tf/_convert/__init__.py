@@ -12,8 +12,8 @@ from .computation import Computation, ComputationOptions, first_line
 
 __all__ = [
     "Computation",
+    "ComputationOptions",
     "DisabledSafetyCheck",
-    "Options",
     "PolyShape",
     "convert",
     "dtype_of_val",
