@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax2tf._base import embedded
-from jax2tf._base.graphs import Kind
+from jax2tf._base.graphs.effects import Kind
 from jax2tf._compat.jax.primitives import is_concrete, is_staging
 
 from .primitive import ORDERED, UNORDERED, call, call_p, inferred_effect

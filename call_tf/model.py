@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from jax2tf._base.dtypes import is_differentiable
 from jax2tf._base.errors import ModelError, ShapeError
-from jax2tf._base.graphs import Kind
+from jax2tf._base.graphs.effects import Kind
 from jax2tf._base.variables import SEED, draw_seed, from_operand, operand_type, to_operand
 
 from .api import call_with_state

@@ -12,7 +12,7 @@ import jax
 from jax.experimental import roofline
 from jax.extend import core
 
-from jax2tf._base.graphs import Kind
+from jax2tf._base.graphs.effects import Kind
 from jax2tf._base.types import Shape
 from jax2tf._compat.jax.primitives import allow_effect, cache_weakly, result_aval, vary_together
 

@@ -9,9 +9,11 @@ import numpy as np
 import tensorflow as tf
 
 from jax2tf._base.errors import ModelError, ShapeError
-from jax2tf._base.graphs import CALLS, Kind, Summary, trace
+from jax2tf._base.graphs.effects import Kind, Summary
+from jax2tf._base.graphs.walk import CALLS
 from jax2tf._base.types import StrPath
 from jax2tf._call_tf.model import TfModel, make_model
+from jax2tf._call_tf.tracing.concrete import trace
 from jax2tf._call_tf.tracing.results import flatten_results
 
 from .store.folder import (

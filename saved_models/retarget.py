@@ -12,6 +12,7 @@ import jax
 from jax.extend.mlir import ir
 
 from jax2tf._base.errors import ConversionError, ModelError
+from jax2tf._base.graphs.walk import all_nodes, reachable_nodes
 from jax2tf._base.types import StrPath
 from jax2tf._xla import Reader, Target, written_for
 
@@ -20,7 +21,6 @@ from .store.folder import (
     XLA_OP,
     check_folder,
     local_path,
-    reachable_nodes,
     read_metadata,
     write_metadata,
 )
@@ -109,9 +109,7 @@ def _saved_functions(meta_graph: Any) -> set[str]:
 
 def _xla_nodes(model: Any) -> Iterator[Any]:
     for meta_graph in model.meta_graphs:
-        graph = meta_graph.graph_def
-        for nodes in (graph.node, *(function.node_def for function in graph.library.function)):
-            yield from (node for node in nodes if node.op == XLA_OP)
+        yield from (node for node in all_nodes(meta_graph.graph_def) if node.op == XLA_OP)
 
 
 def _rewritten(source: Path, reader: Reader, module: bytes) -> bytes:

@@ -6,7 +6,8 @@ import jax
 import tensorflow as tf
 
 from jax2tf._base.errors import ConversionError
-from jax2tf._base.graphs import CHECKS, PYTHON_CALLS, Kind, has_users, kind, walk
+from jax2tf._base.graphs.effects import CHECKS, PYTHON_CALLS, Kind, kind
+from jax2tf._base.graphs.walk import has_users, walk
 from jax2tf._base.types import Tensors
 from jax2tf._base.variables import SEED, draw_seed, from_operand, operand_type, to_operand
 from jax2tf._compat.tensorflow.graphs import copy_op

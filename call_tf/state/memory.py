@@ -9,7 +9,7 @@ from collections.abc import Callable
 import tensorflow as tf
 
 from jax2tf._base.dtypes import is_differentiable
-from jax2tf._base.graphs import has_users
+from jax2tf._base.graphs.walk import has_users
 from jax2tf._base.types import Tensors
 from jax2tf._compat.tensorflow import graphs
 

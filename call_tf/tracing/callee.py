@@ -14,10 +14,11 @@ import tensorflow as tf
 
 from jax2tf._base.containers import untracked
 from jax2tf._base.dtypes import is_key, tensor_spec, to_jax
-from jax2tf._base.graphs import trace, walk
+from jax2tf._base.graphs.walk import walk
 from jax2tf._base.types import Tensors
 from jax2tf._compat.tensorflow.graphs import adopt_gradient
 
+from .concrete import trace
 from .fingerprint import fingerprint
 from .function import TfFunction
 from .inference import check_symbolic_declaration

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Hashable, Iterator
 from typing import Any
 
-from jax2tf._base.graphs import CALLS, bodies
+from jax2tf._base.graphs.walk import CALLS, bodies
 from jax2tf._compat.tensorflow.graphs import gradient_function, has_custom_gradient
 
 

@@ -9,13 +9,14 @@ import tensorflow as tf
 
 from jax2tf._base.dtypes import assertion, tensor_spec, to_jax
 from jax2tf._base.errors import ShapeError
-from jax2tf._base.graphs import CHECKS, Kind, Summary, trace
+from jax2tf._base.graphs.effects import CHECKS, Kind, Summary
 from jax2tf._base.graphs.random_ops import differs_in_xla
 from jax2tf._base.sizes import Sizes
 from jax2tf._base.types import Shape, Tensors
 from jax2tf._compat.tensorflow.tf_runtime import eager_executor
 
 from ..transforms import hlo as _hlo
+from .concrete import trace
 from .narrowing import may_overflow, narrowed
 
 

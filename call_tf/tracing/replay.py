@@ -15,22 +15,14 @@ from typing import Any
 import tensorflow as tf
 
 from jax2tf._base.errors import ConversionError
-from jax2tf._base.graphs import (
-    BRANCHES,
-    CALLS,
-    LOOPS,
-    Kind,
-    assigned_inputs,
-    bodies,
-    is_state_lock,
-    kind,
-    origin,
-    trace,
-)
+from jax2tf._base.graphs.effects import Kind, assigned_inputs, is_state_lock, kind
 from jax2tf._base.graphs.random_ops import RANDOM_OPS, fold_seed, portable_draw
 from jax2tf._base.graphs.variable_ops import VARIABLE_READS, VARIABLE_WRITES
+from jax2tf._base.graphs.walk import BRANCHES, CALLS, LOOPS, bodies, origin
 from jax2tf._base.types import Tensors
 from jax2tf._compat.tensorflow import graphs
+
+from .concrete import trace
 
 # Stands in for an op that is neither pure, random nor on a variable: (op, inputs, seed) -> outputs.
 type Intercept = Callable[[tf.Operation, Tensors, tf.Tensor], Tensors]

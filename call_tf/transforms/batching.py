@@ -11,7 +11,7 @@ import tensorflow as tf
 from jax.interpreters import batching
 
 from jax2tf._base.errors import ShapeError
-from jax2tf._base.graphs import BRANCHES, LOOPS
+from jax2tf._base.graphs.walk import BRANCHES, LOOPS
 from jax2tf._base.types import Tensors
 from jax2tf._compat.jax.primitives import is_staging
 

@@ -8,7 +8,8 @@ import tensorflow as tf
 
 from jax2tf._base.dtypes import is_differentiable
 from jax2tf._base.errors import ConversionError
-from jax2tf._base.graphs import LOOPS, PYTHON_CALLS, bodies
+from jax2tf._base.graphs.effects import PYTHON_CALLS
+from jax2tf._base.graphs.walk import LOOPS, bodies
 from jax2tf._base.types import Shape, Tensors
 from jax2tf._compat.tensorflow.graphs import (
     gradient_function,

@@ -10,7 +10,7 @@ import tensorflow as tf
 from jax.extend.mlir import hlo_to_stablehlo, ir
 from jax.interpreters import mlir
 
-from jax2tf._base.graphs import walk
+from jax2tf._base.graphs.walk import walk
 
 from ..tracing.replay import replay
 

@@ -11,8 +11,9 @@ from jax.interpreters import mlir
 from jax2tf._base import embedded
 from jax2tf._base.dtypes import tensor_spec
 from jax2tf._base.errors import ConversionError
-from jax2tf._base.graphs import CHECKS, trace, walk
+from jax2tf._base.graphs.effects import CHECKS
 from jax2tf._base.graphs.random_ops import differs_in_xla
+from jax2tf._base.graphs.walk import walk
 from jax2tf._compat.jax.primitives import (
     emit_custom_call,
     emit_host_call,
@@ -23,6 +24,7 @@ from jax2tf._compat.jax.primitives import (
 
 from ..primitive import ORDERED, call_p, tangent_p
 from ..state import explicit, tickets
+from ..tracing.concrete import trace
 from ..tracing.function import TfFunction
 from ..tracing.results import check_declared
 from ..tracing.transfer import borrow, eager_scope, to_numpy, to_tensor

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 import tensorflow as tf
 
-from jax2tf._base.graphs import bodies
+from jax2tf._base.graphs.walk import bodies
 
 from .samples import LARGE
 

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from jax2tf._base.dtypes import narrow, tensor_spec, to_jax
 from jax2tf._base.errors import ConversionError, ShapeError
-from jax2tf._base.graphs import Kind, Summary
+from jax2tf._base.graphs.effects import Kind, Summary
 from jax2tf._base.shapes import check_shapes, specs_per_leaf, symbolic_shapes
 from jax2tf._base.types import Tensors
 from jax2tf._compat.jax.tracing import forget_traces

@@ -11,7 +11,7 @@ from jax.extend import core
 
 from jax2tf._base.dtypes import tensor_spec
 from jax2tf._base.errors import ConversionError, import_extra
-from jax2tf._base.graphs import walk
+from jax2tf._base.graphs.walk import walk
 from jax2tf._base.sizes import Sizes
 from jax2tf._base.types import NamedArrays, StrPath
 from jax2tf._compat.jax.jaxprs import source_line

@@ -12,6 +12,7 @@ import tensorflow as tf
 from grpc import StatusCode
 
 from jax2tf._base.errors import ModelError
+from jax2tf._base.graphs.walk import all_nodes
 from jax2tf._compat.tensorflow.sessions import Runner, load_session
 
 from ..store import row_facts
@@ -123,7 +124,9 @@ class Servable:
                 name: type(definition).FromString(definition.SerializeToString())
                 for name, definition in meta_graph.signature_def.items()
             }  # Copied, or they would keep the whole graph's message alive.
-            predictable = _UNPREDICTABLE_OPS.isdisjoint(_op_types(meta_graph.graph_def))
+            predictable = _UNPREDICTABLE_OPS.isdisjoint(
+                node.op for node in all_nodes(meta_graph.graph_def)
+            )
             self.endpoints = {
                 name: Endpoint(name, definition, session, predictable)
                 for name, definition in self.signature_defs.items()
@@ -153,11 +156,6 @@ def _is_dense(definition: Any) -> bool:
     """False for sparse and ragged tensors, and for the signature that initialises the model."""
     infos = [*definition.inputs.values(), *definition.outputs.values()]
     return bool(definition.outputs) and all(info.name and info.dtype for info in infos)
-
-
-def _op_types(graph_def: tf.compat.v1.GraphDef) -> set[str]:
-    bodies = [graph_def.node, *(function.node_def for function in graph_def.library.function)]
-    return {node.op for nodes in bodies for node in nodes}
 
 
 def _size(inputs: Mapping[str, np.ndarray]) -> int:

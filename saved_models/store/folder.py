@@ -5,7 +5,7 @@ import dataclasses
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -124,19 +124,6 @@ def brief(error: BaseException) -> str:
     if "Graph execution error" in text:
         lines = lines[-1:]
     return " ".join(" ".join(lines).split())[:500] or type(error).__name__
-
-
-def reachable_nodes(graph_def: Any, also_called: Iterable[str] = ()) -> Iterator[Any]:
-    """The ops that a server, or a call of those functions, can run. A saved gradient's are not."""
-    functions = {function.signature.name: function for function in graph_def.library.function}
-    called = [functions[name] for name in also_called if name in functions]
-    pending = [*graph_def.node, *(node for function in called for node in function.node_def)]
-    while pending:
-        yield (node := pending.pop())
-        callees = [f.name for value in node.attr.values() for f in (value.func, *value.list.func)]
-        for name in (node.op, *callees):
-            if name in functions:
-                pending += functions.pop(name).node_def
 
 
 def read_metadata(path: StrPath) -> Metadata | None:

@@ -10,8 +10,9 @@ import tensorflow as tf
 from tensorflow.core.framework import types_pb2
 
 from jax2tf._base.errors import ConversionError
+from jax2tf._base.graphs.walk import all_nodes, callees, reachable_nodes
 
-from .folder import XLA_OP, reachable_nodes
+from .folder import XLA_OP
 from .op_history import ADDED, KNOWN_OPS, NEWEST
 
 _ADDED_IN = {feature: release for release, text in ADDED.items() for feature in text.split()}
@@ -23,8 +24,7 @@ def needs_xla(graph_def: Any) -> bool:
     library = graph_def.library.function
     compiled = {function.signature.name for function in library if _must_compile(function)}
     for node in reachable_nodes(graph_def):
-        callees = [f.name for value in node.attr.values() for f in (value.func, *value.list.func)]
-        if node.op == XLA_OP or _must_compile(node) or not compiled.isdisjoint([node.op, *callees]):
+        if node.op == XLA_OP or _must_compile(node) or not compiled.isdisjoint(callees(node)):
             return True
     return False
 
@@ -44,9 +44,8 @@ def oldest_tensorflow(graph_def: Any) -> tuple[str, str] | None:
     Give it the graph as it is saved, without the attributes that have their default values. Every
     function counts, since a loader imports even those that nothing calls.
     """
-    functions = graph_def.library.function
-    names = {function.signature.name for function in functions}
-    nodes = [*graph_def.node, *(node for function in functions for node in function.node_def)]
+    names = {function.signature.name for function in graph_def.library.function}
+    nodes = list(all_nodes(graph_def))
     demands = {
         (_ADDED_IN[feature], node.op)
         for node in nodes

@@ -9,7 +9,8 @@ import numpy as np
 import tensorflow as tf
 from jax.interpreters import partial_eval
 
-from jax2tf._base.graphs import Kind, bodies, kind, walk
+from jax2tf._base.graphs.effects import Kind, kind
+from jax2tf._base.graphs.walk import bodies, walk
 from jax2tf._base.jaxprs import CALLS, equations
 from jax2tf._compat.jax.high_level import expanded
 from jax2tf.primitives.ir.graph import CONTROL_FLOW

@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from jax2tf._base.dtypes import is_differentiable, to_tf
-from jax2tf._base.graphs import BRANCHES, LOOPS, walk
+from jax2tf._base.graphs.walk import BRANCHES, LOOPS, walk
 from jax2tf._base.jaxprs import CUSTOM_RULES, equations
 from jax2tf._base.types import Tensors
 from jax2tf._convert import Computation, ComputationOptions

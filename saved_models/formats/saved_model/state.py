@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from jax2tf._base.graphs import Summary
+from jax2tf._base.graphs.effects import Summary
 from jax2tf._compat.tensorflow.saving import call_with_handles, scratch_copy
 
 type Answer = dict[str, tf.Tensor]

@@ -14,7 +14,8 @@ import jax
 import tensorflow as tf
 
 from jax2tf._base.errors import ConversionError
-from jax2tf._base.graphs import STATE_MUTEX_PREFIX, walk
+from jax2tf._base.graphs.effects import STATE_MUTEX_PREFIX
+from jax2tf._base.graphs.walk import all_nodes, walk
 from jax2tf._base.sizes import Sizes
 from jax2tf._base.types import Tensors
 from jax2tf._compat.tensorflow.saving import AutoTrackable, as_if_saving, captured_resources
@@ -88,8 +89,7 @@ def write(path: Path, functions: Sequence[TracedSignature], settings: SaveSettin
 def _rename_tables(path: Path) -> None:
     """TensorFlow names a lookup table after the author's path to its vocabulary file."""
     model = check_folder(path)
-    graph = model.meta_graphs[0].graph_def
-    for node in (*graph.node, *(node for f in graph.library.function for node in f.node_def)):
+    for node in all_nodes(model.meta_graphs[0].graph_def):
         if "Table" in node.op and "shared_name" in node.attr and node.attr["shared_name"].s:
             name = node.attr["shared_name"]
             name.s = f"table_{hashlib.sha256(name.s).hexdigest()}".encode()

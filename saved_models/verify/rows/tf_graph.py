@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from jax2tf._base.graphs import BRANCHES, CALLS, LOOPS, Kind, bodies, kind, walk
+from jax2tf._base.graphs.effects import Kind, kind
+from jax2tf._base.graphs.walk import BRANCHES, CALLS, LOOPS, bodies, walk
 
 from . import tf_axes, tf_map, tf_ragged, tf_sizes
 from .facts import SHARED, UNKNOWN, Fact, Rows, aligned, either, first_mixed, settled

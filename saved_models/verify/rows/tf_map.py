@@ -9,7 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from jax2tf._base.graphs import origin
+from jax2tf._base.graphs.walk import origin
 
 from .facts import READS_POSITION, SHARED, Fact, Mixed, Rows
 from .tf_axes import has_fixed_rows
