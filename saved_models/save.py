@@ -17,9 +17,9 @@ from jax2tf._base.jaxprs import equations
 from jax2tf._base.types import StrPath
 from jax2tf._xla import Target
 
-from .capture.function import TracedSignature
-from .capture.memory import release, without_full_collections
+from .capture.garbage import release, without_full_collections
 from .capture.signature import Signature, check_name
+from .capture.traced_signature import TracedSignature
 from .formats.saved_model.writer import SaveSettings, write
 from .store import records, row_facts, user_files
 from .store.folder import (

@@ -14,7 +14,7 @@ from jax2tf._base.dtypes import physical_shape, tensor_spec
 from jax2tf._base.errors import ModelError
 from jax2tf._compat.jax.exports import explicit_constraints
 
-from .reach import key_name
+from .object_graph import key_name
 
 # What TensorFlow accepts as the name of a node.
 _VALID_NAME = re.compile(r"[A-Za-z0-9.][A-Za-z0-9_./-]*")

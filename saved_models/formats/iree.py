@@ -14,8 +14,8 @@ from jax2tf._compat.jax import exports, stablehlo
 from jax2tf._xla import Target, refuse_jaxlib_kernels, written_for
 from jax2tf._xla.lowerings import portable_rules
 
-from ..capture.function import TracedSignature
 from ..capture.signature import Signature
+from ..capture.traced_signature import TracedSignature
 from ..store.folder import brief
 from ..store.publish import publishing_file
 from ..verify.reference import Tolerance

@@ -11,8 +11,8 @@ from jax2tf._base.dtypes import to_tf
 from jax2tf._base.errors import ConversionError
 from jax2tf._base.types import StrPath
 
-from ..capture.function import TracedSignature
 from ..capture.signature import Signature
+from ..capture.traced_signature import TracedSignature
 from ..store.commands import Tensor
 from ..store.folder import DEFAULT_SIGNATURE
 from ..store.inspect import readable_size

@@ -10,7 +10,7 @@ from pathlib import Path
 from jax2tf._base.errors import ModelError, VerificationError
 from jax2tf._base.types import NamedArrays
 
-from ..capture.function import TracedSignature
+from ..capture.traced_signature import TracedSignature
 from ..formats.saved_model.writer import SaveSettings
 from ..store.folder import DRY_RUN_PREFIX
 from . import examples

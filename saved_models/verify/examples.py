@@ -12,9 +12,9 @@ from jax2tf._base.errors import ShapeError
 from jax2tf._base.sizes import Sizes
 from jax2tf._base.types import NamedArrays
 
-from ..capture.function import TracedSignature
-from ..capture.libraries.stores import is_array
+from ..capture.parameters import is_array
 from ..capture.sizes.search import SizeSearch
+from ..capture.traced_signature import TracedSignature
 from ..store.folder import brief
 from ..store.records import to_array
 

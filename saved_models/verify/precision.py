@@ -15,7 +15,8 @@ from jax2tf._base.jaxprs import CALLS, equations
 from jax2tf._compat.jax.high_level import expanded
 from jax2tf.primitives.ir.graph import CONTROL_FLOW
 
-from ..capture.function import Stage, TracedSignature
+from ..capture.stage import Stage
+from ..capture.traced_signature import TracedSignature
 from .compare import TOLERANCES, is_inexact
 
 # What depends on TensorFlow's random numbers cannot be compared at all.

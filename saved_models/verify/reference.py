@@ -15,9 +15,9 @@ import tensorflow as tf
 from jax2tf._base.errors import ConversionError, Error, VerificationError
 from jax2tf._base.types import NamedArrays
 
-from ..capture.function import TracedSignature
-from ..capture.memory import release
-from ..capture.trace import Traced
+from ..capture.garbage import release
+from ..capture.traced_model import TracedModel
+from ..capture.traced_signature import TracedSignature
 from ..store.folder import brief, sensitive_warning
 from ..store.records import to_array
 from . import compare, examples, rounding
@@ -40,7 +40,7 @@ class Passed(NamedTuple):
 
 
 class _Program(NamedTuple):
-    traced: Traced
+    traced: TracedModel
     exact: Callable[..., Any]
     rough: Callable[..., Any]
 

@@ -14,7 +14,7 @@ from jax import lax
 
 import jax2tf
 from examples import imagenet
-from jax2tf.saved_models.capture.function import TracedSignature
+from jax2tf.saved_models.capture.traced_signature import TracedSignature
 from jax2tf.saved_models.verify.rows.proof import mixing_in_program
 from tests.support.saving import ROWS, floats
 

@@ -8,7 +8,7 @@ from jax import lax
 from tensorflow_serving.apis.prediction_log_pb2 import PredictionLog
 
 import jax2tf
-from jax2tf.saved_models.capture.function import TracedSignature
+from jax2tf.saved_models.capture.traced_signature import TracedSignature
 from jax2tf.saved_models.store.records import BATCHING_FILE, WARMUP_FILE
 from jax2tf.saved_models.verify import examples
 from jax2tf.saved_models.verify.rows.proof import mixing_in_program, padded

@@ -24,12 +24,12 @@ from jax2tf._base.sizes import Sizes
 from jax2tf._compat.jax.jaxprs import dimension_variables
 from jax2tf._compat.jax.tracing import Question, forget_traces, observing_sizes
 
-from ..closures import constants
-from ..libraries.stores import Parameter
-from ..trace import Traced
+from ..closed_over import constants
+from ..parameters import Parameter
+from ..traced_model import TracedModel
 from .search import SizeSearch, holds
 
-type Trace = Callable[[Sequence[tuple[Any, ...]]], Traced]
+type Trace = Callable[[Sequence[tuple[Any, ...]]], TracedModel]
 type Values = dict[str, int]
 
 _LIBRARIES = sysconfig.get_path("purelib")
@@ -80,7 +80,7 @@ class Recorder:
 class BranchCheck:
     """Explores the other paths through the function that `trace` gave `traced` for."""
 
-    traced: Traced
+    traced: TracedModel
     trace: Trace
     avals: Sequence[Any]
     search: SizeSearch
@@ -166,8 +166,8 @@ def _is_settled(question: Question) -> bool:
     return False
 
 
-def _is_same_program(one: Traced, other: Traced) -> bool:
-    def arrays(traced: Traced) -> list[np.ndarray]:
+def _is_same_program(one: TracedModel, other: TracedModel) -> bool:
+    def arrays(traced: TracedModel) -> list[np.ndarray]:
         found = constants(traced.jaxpr, keep_derivatives=False)
         return [np.asarray(Parameter.stored(constant)) for constant in found]
 

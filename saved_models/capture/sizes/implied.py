@@ -14,7 +14,7 @@ from jax2tf._base.shapes import symbolic_shapes
 from jax2tf._base.sizes import Sizes
 from jax2tf._compat.jax.jaxprs import dimension_variables
 
-from ..trace import Traced
+from ..traced_model import TracedModel
 
 type Shapes = Sequence[tuple[Any, ...]]
 
@@ -35,7 +35,7 @@ class OpenSizes(NamedTuple):
     constraints: Sequence[str]
 
 
-def trace_open(trace: Callable[[Shapes], Traced], sizes: OpenSizes) -> Traced:
+def trace_open(trace: Callable[[Shapes], TracedModel], sizes: OpenSizes) -> TracedModel:
     """Traces on symbolic shapes, adding the facts without which the program has no meaning.
 
     Those are that a mask is as long as its tokens, and that a sequence fits its position table.
@@ -94,7 +94,9 @@ def _sizes_that_meet(message: str) -> Iterable[set[str]]:
     return groups.values()
 
 
-def _traces_when_fixed(trace: Callable[[Shapes], Traced], shapes: Shapes, names: set[str]) -> bool:
+def _traces_when_fixed(
+    trace: Callable[[Shapes], TracedModel], shapes: Shapes, names: set[str]
+) -> bool:
     for sizes in (Sizes(dict.fromkeys(names, size)) for size in _PROBE_SIZES):
         with contextlib.suppress(Exception):
             trace([tuple(sizes.shape(shape)) for shape in shapes])

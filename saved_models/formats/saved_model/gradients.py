@@ -15,7 +15,7 @@ from jax2tf._xla import Target
 from jax2tf.primitives.ir.graph import Value
 from jax2tf.primitives.program import Weight
 
-from ...capture.function import TracedSignature
+from ...capture.traced_signature import TracedSignature
 from ...store.folder import XLA_OP
 from .smoothness import is_smooth
 from .unfolding import Recipe, Unfolding

@@ -24,8 +24,8 @@ from jax2tf._xla import Target, call_region
 from jax2tf.primitives.ir import profiles
 from jax2tf.primitives.program import Program, Weight
 
-from ...capture.function import TracedSignature
 from ...capture.signature import layout
+from ...capture.traced_signature import TracedSignature
 from ...store.folder import DEFAULT_SIGNATURE, DRY_RUN_PREFIX, GRAPH_FILES, XLA_OP, check_folder
 from ...verify.rows.proof import padded
 from .gradients import InputGradient

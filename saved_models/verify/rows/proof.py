@@ -12,7 +12,7 @@ from jax2tf._base.types import Tensors
 from jax2tf._compat.jax.exports import explicit_constraints
 from jax2tf._compat.jax.jaxprs import dimension_variables
 
-from ...capture.function import TracedSignature
+from ...capture.traced_signature import TracedSignature
 from ..examples import batched_inputs
 from . import jax_program, tf_graph
 from .facts import SHARED, Fact, Mixed, Rows, first_mixed

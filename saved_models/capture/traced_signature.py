@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -11,65 +11,21 @@ import tensorflow as tf
 
 from jax2tf._base.dtypes import narrow, tensor_spec, to_jax
 from jax2tf._base.errors import ConversionError, ShapeError
-from jax2tf._base.graphs.effects import Kind, Summary
+from jax2tf._base.graphs.effects import Kind
 from jax2tf._base.shapes import check_shapes, specs_per_leaf, symbolic_shapes
 from jax2tf._base.types import Tensors
 from jax2tf._compat.jax.tracing import forget_traces
 
-from ..store.folder import PYTHON_OPS, brief
+from ..store.folder import brief
 from . import signature as naming
 from .exported import ExportedCall
-from .model import PureModel, positional_names
-from .reach import Reach
+from .pure_model import PureModel, positional_names
 from .signature import Signature
 from .sizes.branches import Branch, BranchCheck, Recorder
 from .sizes.implied import OpenSizes, Shapes, trace_open
 from .sizes.search import SizeSearch
-from .trace import Traced, trace, with_all_weights
-
-
-class Stage:
-    """`preprocess` or `postprocess`, as one graph from flat tensors to flat tensors."""
-
-    def __init__(self, role: str, fn: Callable[..., Any], tree: Any, specs: Sequence[Any]) -> None:
-        self.role = role
-        convert = tf.autograph.experimental.do_not_convert
-
-        @convert
-        def unflatten(tensors: Sequence[tf.Tensor]) -> Any:
-            return tree.unflatten(tensors)
-
-        @convert
-        def flatten(result: Any) -> Tensors:
-            self.result = jax.tree.map(self._spec, result)
-            return list(map(tf.convert_to_tensor, jax.tree.leaves(result)))
-
-        # AutoGraph is left on, as it is for any TensorFlow function, for the user's code alone.
-        function = tf.function(lambda *tensors: flatten(fn(*unflatten(tensors))))
-        self.graph = function.get_concrete_function(
-            *(tf.TensorSpec(s.shape, s.dtype) for s in specs)
-        )
-        self.assets = [
-            asset
-            for _, asset in Reach((fn,), lambda x: isinstance(x, tf.saved_model.Asset)).targets
-        ]
-        self.summary = Summary.of(self.graph)
-        if self.summary.op_types & PYTHON_OPS:
-            raise ConversionError(
-                f"{role} calls tf.py_function or tf.numpy_function, which a SavedModel cannot "
-                "carry. Write that step with TensorFlow ops."
-            )
-
-    def __call__(self, tensors: Sequence[tf.Tensor]) -> Tensors:
-        return list(self.graph(*tensors))
-
-    def _spec(self, leaf: Any) -> tf.TensorSpec:
-        if isinstance(leaf, tf.RaggedTensor | tf.SparseTensor):
-            raise ConversionError(
-                f"{self.role} returns a {type(leaf).__name__}. Make it a dense tensor."
-            )
-        tensor = tf.convert_to_tensor(leaf)
-        return tf.TensorSpec(tensor.shape, tensor.dtype)
+from .stage import Stage
+from .traced_model import TracedModel, trace, with_all_weights
 
 
 class TracedSignature:
@@ -137,7 +93,7 @@ class TracedSignature:
                 )
         return operands
 
-    def _trace_either_way(self, operands: tuple[Any, ...]) -> tuple[Traced, list[Branch]]:
+    def _trace_either_way(self, operands: tuple[Any, ...]) -> tuple[TracedModel, list[Branch]]:
         """A module that fails on the whole input may be written for one example of it."""
         try:
             return self._trace(operands)
@@ -153,7 +109,7 @@ class TracedSignature:
                 error.add_note(f"Mapped over the batch, the module fails too: {brief(mapped)}")
                 raise error from None
 
-    def _trace(self, operands: tuple[Any, ...]) -> tuple[Traced, list[Branch]]:
+    def _trace(self, operands: tuple[Any, ...]) -> tuple[TracedModel, list[Branch]]:
         specs, self._tree = jax.tree.flatten(operands)
         self._static_shapes = [spec.shape for spec in specs]
         given = self.signature.polymorphic_shapes
@@ -172,7 +128,7 @@ class TracedSignature:
         dtypes = list(map(_jax_dtype, self._names, specs))
         recorder = Recorder()
 
-        def attempt(shapes: Shapes) -> Traced:
+        def attempt(shapes: Shapes) -> TracedModel:
             nonlocal recorder
             self.avals, recorder = list(map(jax.ShapeDtypeStruct, shapes, dtypes)), Recorder()
             with recorder.recording():
@@ -183,7 +139,7 @@ class TracedSignature:
         )
         return traced, list(recorder.branches)
 
-    def _trace_on(self, shapes: Shapes, model: PureModel | None = None) -> Traced:
+    def _trace_on(self, shapes: Shapes, model: PureModel | None = None) -> TracedModel:
         avals = [jax.ShapeDtypeStruct(shape, a.dtype) for shape, a in zip(shapes, self.avals)]
         return trace(model or self.model, self._tree.unflatten(avals))
 
@@ -267,7 +223,7 @@ class TracedSignature:
         """What the client gets for the JAX function's flat outputs."""
         return dict(zip(self.outputs, self.postprocess(results) if self.postprocess else results))
 
-    def as_called(self, shapes: Shapes, *, the_other_way: bool = False) -> Traced:
+    def as_called(self, shapes: Shapes, *, the_other_way: bool = False) -> TracedModel:
         """The user's function as `jax.jit` traces it for arguments of these shapes.
 
         Unlike `traced`, it has been through none of our edits. `the_other_way` maps a module over

@@ -18,7 +18,7 @@ import tensorflow as tf
 from jax2tf._base.dtypes import is_differentiable, is_key
 from jax2tf._base.errors import ConversionError
 
-from ..reach import Path, key_name
+from .object_graph import Path, key_name
 
 type Found = Sequence[tuple[Path, Any]]
 # A `given` array is always saved. A `found` one is saved if the program touches it, and a `seed`

@@ -13,7 +13,7 @@ from jax2tf._base.jaxprs import CALLS
 from jax2tf._base.rerun import RETRACE
 from jax2tf.primitives.ir.graph import CONTROL_FLOW
 
-from .libraries.stores import Found, Parameter, is_array
+from .parameters import Found, Parameter, is_array
 
 # Up to here, indices and nameless constants are of more use to the rules as constants.
 _FEW_ELEMENTS = 16

@@ -6,7 +6,7 @@ import gc
 import sys
 from collections.abc import Iterator, Sequence
 
-from .function import TracedSignature
+from .traced_signature import TracedSignature
 
 # For less, the collection takes longer than the memory is worth.
 _LARGE_BYTES = 2**24

@@ -14,13 +14,13 @@ from jax2tf._compat.jax.high_level import expanded
 from jax2tf._compat.jax.primitives import discharge_refs
 from jax2tf.primitives.ir.graph import Graph, Value, from_jaxpr
 
-from .closures import Substitution, constants
-from .libraries.stores import Parameter, is_array
-from .model import PureModel
+from .closed_over import Substitution, constants
+from .parameters import Parameter, is_array
+from .pure_model import PureModel
 
 
 @dataclasses.dataclass(frozen=True)
-class Traced:
+class TracedModel:
     """`jaxpr` maps (*parameters, *inputs, *TF state) to (*outputs, *written, *new TF state)."""
 
     jaxpr: core.Jaxpr
@@ -36,7 +36,7 @@ class Traced:
         return list(results[:first]), list(results[first:second]), list(results[second:])
 
 
-def trace(model: PureModel, args: tuple[Any, ...]) -> Traced:
+def trace(model: PureModel, args: tuple[Any, ...]) -> TracedModel:
     """Traces `model` on a tuple of pytrees of `jax.ShapeDtypeStruct`, as `jax.jit` would."""
     inputs, in_tree = jax.tree.flatten(args)
     given = model.parameters
@@ -62,7 +62,7 @@ def trace(model: PureModel, args: tuple[Any, ...]) -> Traced:
     elif model.has_refs:
         jaxpr = discharge_refs(jaxpr)
     _refuse_effects(jaxpr)
-    return Traced(jaxpr, given, assigned, out_tree, tf_state)
+    return TracedModel(jaxpr, given, assigned, out_tree, tf_state)
 
 
 def _check_outputs(leaves: Sequence[Any]) -> None:
@@ -97,7 +97,7 @@ def _refuse_effects(jaxpr: core.Jaxpr) -> None:
         )
 
 
-def with_all_weights(first: Traced, model: PureModel) -> Traced:
+def with_all_weights(first: TracedModel, model: PureModel) -> TracedModel:
     """Adds the closed-over weights, and drops the arguments and the state that are of no use."""
     given, outputs = first.parameters, first.out_tree.num_leaves
     uses = model.closed_over.identify(list(constants(first.jaxpr, keep_derivatives=True)))
@@ -124,7 +124,7 @@ def with_all_weights(first: Traced, model: PureModel) -> Traced:
     return dataclasses.replace(first, jaxpr=jaxpr, parameters=parameters, written=written)
 
 
-def _in_use(traced: Traced) -> tuple[list[Parameter], list[Parameter]]:
+def _in_use(traced: TracedModel) -> tuple[list[Parameter], list[Parameter]]:
     """The parameters to save, and those among them that a call really changes."""
     if not traced.written and all(p.origin == "given" for p in traced.parameters):
         return traced.parameters, []

@@ -14,11 +14,11 @@ import jax
 from jax2tf._base.errors import ConversionError
 from jax2tf._convert.parameters import signature_of
 
-from .closures import ClosedOver
-from .libraries import stores
+from . import parameters as stores
+from .closed_over import ClosedOver
 from .libraries.linen import LinenUpdates, same_layout
-from .libraries.stores import Parameter, is_instance
-from .reach import Reach
+from .object_graph import Reach
+from .parameters import Parameter, is_instance
 
 # Far from the small numbers that `jax.random.split` folds in to make a call's own keys.
 _NEXT_CALL = 0x7F4A7C15
