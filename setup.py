@@ -45,7 +45,7 @@ setup(
             *(f"{name}.{sub}" for name, path in FOLDERS.items() for sub in find_packages(path)),
         }
     ),
-    package_data={"jax2tf": ["py.typed"]},
+    package_data={"jax2tf": ["py.typed", "__init__.pyi"]},
     install_requires=[
         "tensorflow>=2.22",
         "jax>=0.12.1,<0.13",
@@ -54,6 +54,7 @@ setup(
         "ml_dtypes",
         "absl-py",
         "filelock>=3.30",
+        "lazy-loader>=0.4",
         "tqdm",
     ],
     extras_require=EXTRAS,

@@ -1,16 +1,13 @@
-"""TensorFlow functions as a JAX primitive.
+"""TensorFlow functions as a JAX primitive, and TensorFlow models as pure JAX models.
 
-`_call` traces the user's function into a `TfFunction`, and `_primitive` binds it. Every
-transformation derives another `TfFunction`: `_state` makes variables and randomness explicit,
-`_derivatives` differentiates, `_batching` vectorizes. `_lowering` embeds the result as HLO, or
-calls it on the host.
+`api` traces the user's function into a `TfFunction`, and `primitive` binds it. Every
+transformation derives another `TfFunction`: `state` makes variables and randomness explicit, and
+`transforms` differentiates it, vectorizes it, and embeds it as HLO or calls it on the host.
 """
 
 from .api import call_tf
-from .transforms import (
-    autodiff,  # noqa: F401 (they register rules)
-    batching,  # noqa: F401 (they register rules)
-    lowering,  # noqa: F401 (they register rules)
-)
+from .inputs import fit_input, with_fitted_inputs
+from .model import TfModel, from_tf, make_model
+from .transforms import autodiff, batching, lowering  # noqa: F401 (they register rules)
 
-__all__ = ["call_tf"]
+__all__ = ["TfModel", "call_tf", "fit_input", "from_tf", "make_model", "with_fitted_inputs"]

@@ -1,6 +1,7 @@
-"""A TensorFlow model as a pure JAX function of its variables."""
+"""`from_tf`: a TensorFlow model as a pure JAX function of its variables."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -11,13 +12,17 @@ import tensorflow as tf
 
 from jax2tf._base.dtypes import is_differentiable
 from jax2tf._base.errors import ModelError, ShapeError
-from jax2tf._base.graphs.effects import Kind
+from jax2tf._base.graphs.effects import Kind, Summary
+from jax2tf._base.types import PyTree
 from jax2tf._base.variables import SEED, draw_seed, from_operand, operand_type, to_operand
 
 from .api import call_with_state
+from .inputs import with_fitted_inputs
 from .primitive import inferred_effect
 from .tracing.callee import Callee, as_array, flatten_arguments
+from .tracing.concrete import trace
 from .tracing.function import TfFunction
+from .tracing.results import flatten_results
 from .tracing.transfer import eager_scope, to_array, to_tensor
 
 type Arrays = dict[str, jax.Array]
@@ -105,35 +110,92 @@ class TfModel:
         return checked
 
 
+def from_tf(obj: Callable[..., PyTree], *specs: PyTree, **keywords: object) -> TfModel:
+    """Makes a pure JAX model of a Keras layer, a `tf.Module` or a TensorFlow function.
+
+    Args:
+      obj: the callable. Its variables are read now, and `write_back` assigns to them.
+      *specs: a pytree of `tf.TensorSpec`s or example arrays for each argument, on which `obj` is
+        traced to find its variables. A layer that is already built needs none.
+      **keywords: passed on each call that does not give them itself, such as `training=True`.
+
+    Returns:
+      A model with `params`, `state` and `apply`, which is itself a pytree.
+
+    Raises:
+      TypeError: if `obj` is not callable, or a spec is neither a `tf.TensorSpec` nor an array.
+      ModelError: if the variables are not TensorFlow's, as with Keras on another back end.
+
+    Example:
+      >>> model = jax2tf.from_tf(keras.layers.Dense(2), tf.TensorSpec([None, 3]))
+      >>> loss = lambda params: model.apply(params, model.state, jnp.ones((4, 3)))[0].sum()
+      >>> grads = jax.grad(loss)(model.params)
+    """
+    if not callable(obj):
+        raise TypeError(f"from_tf needs a callable, but got {type(obj).__name__}.")
+    specs = jax.tree.map(_as_spec, specs or tuple(getattr(obj, "input_signature", None) or ()))
+    fn = with_fitted_inputs(functools.partial(obj, **keywords), specs, check_shapes=False)
+    summaries = []
+    if specs:
+        leaves, tree = jax.tree.flatten(specs)
+        flat_fn = lambda *tensors: flatten_results(fn(*tree.unflatten(tensors)))[0]
+        summaries.append(Summary.of(trace(flat_fn, leaves)))
+    owner = getattr(obj, "__self__", obj)
+    return make_model(obj, fn, summaries, getattr(owner, "variables", ()), fixed=False)
+
+
 def make_model(
-    tf_object: Any,
-    fn: Callable[..., Any],
-    variables: Iterable[tuple[str, tf.Variable, bool]],
+    tf_object: object,
+    fn: Callable[..., PyTree],
+    summaries: Sequence[Summary],
+    own_variables: Iterable[object] = (),
     *,
-    random: bool,
     fixed: bool,
 ) -> TfModel:
-    """`variables` are (name, variable, trainable); of repeats, the first counts.
+    """A model of `fn`, with the variables that the object owns and those that its traces use.
 
     A `fixed` function, such as a loaded one, always traces to the same graph.
     """
-    named: dict[str, tf.Variable] = {}
+    used = [variable for summary in summaries for variable in summary.variables]
+    written = {id(variable) for summary in summaries for variable in summary.written}
+    variables: dict[str, tf.Variable] = {}
     params: Arrays = {}
     state: Arrays = {}
     seen = set()
     with eager_scope(), jax.ensure_compile_time_eval():
-        for base, variable, trainable in variables:
+        for base, variable, trainable in map(_describe, [*own_variables, *used]):
             if id(variable) in seen or variable.dtype == tf.string:
                 continue
             seen.add(id(variable))
-            name = _unused_name(base, named)
-            named[name] = variable
-            group = params if trainable and is_differentiable(variable.dtype) else state
+            name = _unused_name(base, variables)
+            variables[name] = variable
+            learns = trainable and is_differentiable(variable.dtype) and id(variable) not in written
+            group = params if learns else state
             group[name] = to_array(to_operand(variable.read_value()))
-        if random:
+        if any(Kind.RANDOM in summary.kinds for summary in summaries):
             state[SEED_NAME] = to_array(draw_seed())
     callee = Callee(fn, resources=_tables(tf_object), fixed=fixed)
-    return TfModel(params, state, _Source(tf_object, callee, named))
+    return TfModel(params, state, _Source(tf_object, callee, variables))
+
+
+def _describe(variable: Any) -> tuple[str, tf.Variable, bool]:
+    """A variable's name, the `tf.Variable` that holds it, and whether it is trainable."""
+    if isinstance(variable, tf.Variable):
+        return variable.name.removesuffix(":0"), variable, variable.trainable
+    if isinstance(getattr(variable, "value", None), tf.Variable):  # Keras wraps its own
+        return variable.path, variable.value, variable.trainable
+    raise ModelError(
+        "this model's variables are not TensorFlow's. For Keras, set "
+        "KERAS_BACKEND=tensorflow, or use its stateless_call on the JAX back end."
+    )
+
+
+def _as_spec(leaf: Any) -> tf.TensorSpec:
+    if isinstance(leaf, tf.TensorSpec):
+        return leaf
+    if not hasattr(leaf, "shape"):
+        raise TypeError(f"from_tf takes tf.TensorSpecs or arrays, but got {type(leaf).__name__}.")
+    return tf.TensorSpec(leaf.shape, leaf.dtype)
 
 
 def _unused_name(base: str, taken: Mapping[str, Any]) -> str:

@@ -1,0 +1,19 @@
+# The public names. Type checkers read this file, and so does __init__.py.
+from ._base.errors import ConversionError as ConversionError
+from ._base.errors import Error as Error
+from ._base.errors import ModelError as ModelError
+from ._base.errors import ShapeError as ShapeError
+from ._base.errors import VerificationError as VerificationError
+from ._call_tf import call_tf as call_tf
+from ._call_tf import from_tf as from_tf
+from ._convert import DisabledSafetyCheck as DisabledSafetyCheck
+from ._convert import PolyShape as PolyShape
+from ._convert import convert as convert
+from ._convert import dtype_of_val as dtype_of_val
+from ._convert import eval_polymorphic_shape as eval_polymorphic_shape
+from ._convert import split_to_logical_devices as split_to_logical_devices
+from .saved_models.capture.signature import Signature as Signature
+from .saved_models.formats.iree import save_iree as save_iree
+from .saved_models.formats.tflite import save_tflite as save_tflite
+from .saved_models.load import load as load
+from .saved_models.save import save as save
