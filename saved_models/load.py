@@ -9,8 +9,9 @@ import tensorflow as tf
 from jax2tf._base.errors import ModelError
 from jax2tf._base.graphs.effects import Summary
 from jax2tf._base.graphs.walk import CALLS
-from jax2tf._base.types import StrPath
+from jax2tf._base.types import PyTree, StrPath
 from jax2tf._call_tf import TfModel, fit_input, make_model, with_fitted_inputs
+from jax2tf._compat.tensorflow.graphs import signature_inputs
 
 from .store.folder import (
     DEFAULT_SIGNATURE,
@@ -84,21 +85,22 @@ def _choose(root: Any, name: str | None, path: StrPath) -> Any:
     raise ModelError(f"'{path}' {problem}. Pass one of {sorted(choices)} as `signature`.")
 
 
-def _signature_caller(signature: Any) -> Callable[..., Any]:
+def _signature_caller(signature: tf.types.experimental.ConcreteFunction) -> Callable[..., PyTree]:
     """Calls a signature with its inputs by name, as one dictionary, or in their original order."""
-    specs = signature.structured_input_signature[1]
-    order = _argument_order(signature)
+    inputs = signature_inputs(signature)
+    specs = {name: tf.TensorSpec.from_tensor(tensor) for name, tensor in inputs.items()}
+    order = _argument_order(signature.graph, inputs)
 
-    def model(*args: Any, **kwargs: Any) -> Any:
+    def model(*args: PyTree, **kwargs: tf.Tensor) -> PyTree:
         match args:
-            case [Mapping() as named] if named.keys() <= specs.keys():
+            case [Mapping() as named]:
                 args, kwargs = (), {**named, **kwargs}
         leaves = jax.tree.leaves(args)
         given = {**dict(zip(order, leaves)), **kwargs}
         if given.keys() != specs.keys() or len(leaves) + len(kwargs) != len(specs):
+            wanted = order or f"{sorted(specs)} by name"
             raise TypeError(
-                f"the signature takes the inputs {order or sorted(specs)}"
-                f"{'' if order else ' by name'}, but got {len(leaves)} by position and "
+                f"the signature takes the inputs {wanted}, but got {len(leaves)} by position and "
                 f"{sorted(kwargs)} by name."
             )
         return signature(**{name: fit_input(name, given[name], specs[name]) for name in specs})
@@ -106,14 +108,13 @@ def _signature_caller(signature: Any) -> Callable[..., Any]:
     return model
 
 
-def _argument_order(signature: Any) -> list[str]:
+def _argument_order(graph: tf.Graph, inputs: Mapping[str, tf.Tensor]) -> list[str]:
     """A signature sorts its inputs by name, but passes them to its function as that declared."""
-    names = list(signature.structured_input_signature[1])
-    if len(names) == 1:
-        return names
-    by_tensor = {tensor.ref(): name for name, tensor in zip(sorted(names), signature.inputs)}
-    for op in signature.graph.get_operations():
-        order = [by_tensor[tensor.ref()] for tensor in op.inputs if tensor.ref() in by_tensor]
-        if op.type in CALLS and sorted(order) == sorted(names):
+    if len(inputs) == 1:
+        return list(inputs)
+    names = {tensor.ref(): name for name, tensor in inputs.items()}
+    for op in graph.get_operations():
+        order = [names[tensor.ref()] for tensor in op.inputs if tensor.ref() in names]
+        if op.type in CALLS and sorted(order) == sorted(inputs):
             return order
     return []

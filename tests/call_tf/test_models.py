@@ -145,6 +145,18 @@ def test_signatures(staging, tmp_path):
             jax2tf.load(tmp_path, name)
 
 
+@pytest.mark.parametrize("names", [("z.b", "a"), ("a0", "a.b"), ("a.b", "a0"), ("b", "Z")])
+def test_input_names_that_python_cannot_spell(names, staging, tmp_path):
+    specs = [tf.TensorSpec([None, 3], name=name) for name in names]
+    difference = tf.function(lambda p, q: {"y": p - 2 * q}, autograph=False)
+    saved(tmp_path, tf.Module(), signatures={"f": difference.get_concrete_function(*specs)})
+    call, named = staging(jax2tf.load(tmp_path, "f")), dict(zip(names, [X, 3 * X]))
+    for result in (call(**named), call(named), call(X, 3 * X)):
+        assert_close(result["y"], -5 * X)
+    with pytest.raises(TypeError, match=re.escape(f"takes the inputs {list(names)}")):
+        call({names[0]: X, "misspelt": X})
+
+
 def test_a_tensorflow_1_model(tmp_path):
     v1 = tf.compat.v1
     with tf.Graph().as_default(), v1.Session() as session:

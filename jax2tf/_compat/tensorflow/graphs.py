@@ -55,6 +55,11 @@ def function_graph(op: tf.Operation, name: str) -> Any:
     return _DEFUN_GRAPHS[function]
 
 
+def signature_inputs(signature: Any) -> dict[str, tf.Tensor]:
+    """A loaded signature's inputs under their saved names. Its public side turns a.b into a_b."""
+    return dict(zip(signature._arg_keywords, signature.inputs))
+
+
 def copy_op(op: tf.Operation, inputs: Sequence[tf.Tensor]) -> tf.Operation:
     """Adds the same op on other inputs to the current graph, without its placement."""
     graph = tf.compat.v1.get_default_graph()
