@@ -29,7 +29,6 @@ from ..tracing.function import TfFunction
 from ..tracing.results import check_declared
 from ..tracing.transfer import borrow, eager_scope, to_numpy, to_tensor
 from .hlo import has_dynamic_shapes, main_function, renumber_functions
-from .polymorphic import lower_polymorphic
 
 
 def _lower_call(
@@ -79,8 +78,6 @@ def _self_contained(
     _require_faithful(function, effect)
     if function.variables and not function.written:
         function = explicit.frozen(function)
-    if function.is_symbolic:
-        return lower_polymorphic(ctx, function, args)
     # JAX can't fill in a module's symbolic sizes next to sizes that depend on the data.
     if function.hlo is None or (has_symbolic_sizes(ctx) and has_dynamic_shapes(function.hlo)):
         cause = "assigns to variables" if function.written else "can't be compiled by XLA"
@@ -95,6 +92,12 @@ def _require_faithful(function: TfFunction, effect: Any) -> None:
         raise _not_exportable(function, "returns 64-bit integers that may not fit in 32", remedy)
     if draws := sorted(filter(differs_in_xla, function.origin.summary.op_types)):
         raise _not_exportable(function, f"has {draws[0]}, for which XLA draws other numbers")
+    if function.is_symbolic:
+        raise ConversionError(
+            f"call_tf: {function.name} can't be exported with symbolic shapes, because TensorFlow "
+            "compiles for fixed ones only. Fix the shapes, apply the function to each row with "
+            "jax.vmap, or export the program with jax2tf.convert or jax2tf.save."
+        )
     if effect is None:
         return
     for op in walk(function.origin.concrete.graph):

@@ -204,15 +204,15 @@ SYMBOLIC = {
 
 
 @pytest.mark.parametrize("name", SYMBOLIC)
-def test_export_with_symbolic_shapes(name):
+def test_symbolic_result_sizes_are_found(name):
     tf_fn = SYMBOLIC[name]
     fn = jax2tf.call_tf(tf_fn)
-    both = jax.jit(lambda x: (fn(x), jax.grad(lambda v: (fn(v) ** 2).sum())(x)))
-    spec = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 3"), np.float32)
-    exported = jax.export.export(both)(spec)
+    both = lambda x: (fn(x), jax.grad(lambda v: (fn(v) ** 2).sum())(x))
+    converted = jax2tf.convert(both, polymorphic_shapes=["b, 3"], with_gradient=False)
+    converted = tf.function(converted, [tf.TensorSpec([None, 3])], autograph=False)
     for x in (ROWS[:1], ROWS):
         want = tf_fn(tf.constant(x)), tf_gradient(lambda v: tf_fn(v) ** 2, x)
-        assert_close(exported.call(x), want)
+        assert_close(converted(x), want)
 
 
 def test_convert_with_symbolic_shapes(convert):
@@ -258,6 +258,7 @@ def test_symbolic_shapes_that_cannot_be_found_or_exported():
     "fn",
     [
         lambda x: tf.reduce_sum(x[:100_000]),
+        lambda x: tf.reduce_sum(x[tf.shape(x)[0] - 200_000 :]),
         lambda x: tf.cond(tf.shape(x)[0] == 1, lambda: x, lambda: -x),
         lambda x: x * tf.cast(tf.minimum(tf.size(x), 10**6), tf.float32),
         lambda x: x * tf.minimum(tf.cast(tf.size(x), tf.float32), 1e6),

@@ -13,15 +13,6 @@ from jax._src.interpreters import mlir as lowering
 from jax._src.state import discharge
 from jax.interpreters import mlir
 
-# These emit the static or the dynamic form of an operation, as its shapes require.
-broadcast_in_dim = lowering.broadcast_in_dim
-dynamic_slice = lowering.dynamic_slice
-iota = lowering.iota
-pad = lowering.pad
-reshape = lowering.reshape
-slice_op = lowering.slice_op
-size_values = lowering.eval_dynamic_shape_as_vals
-
 
 def allow_effect(effect: type, *, ordered: bool) -> None:
     """Lets equations with this effect appear under every transformation."""
