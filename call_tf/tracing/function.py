@@ -8,7 +8,6 @@ import jax
 import tensorflow as tf
 
 from jax2tf._base.dtypes import assertion, tensor_spec, to_jax
-from jax2tf._base.errors import ShapeError
 from jax2tf._base.graphs.effects import CHECKS, Kind, Summary
 from jax2tf._base.graphs.random_ops import differs_in_xla
 from jax2tf._base.sizes import Sizes
@@ -120,15 +119,32 @@ class TfFunction:
 
     def emit(self, *tensors: tf.Tensor) -> Tensors:
         """Adds the function to the current graph, with results of JAX's types."""
-        results = list(map(narrowed, self.build(*tensors)))
-        if not self.is_symbolic or self.repeatable:
+        return list(map(narrowed, self.build(*tensors)))
+
+    def emit_checked(
+        self, tensors: Sequence[tf.Tensor], avals: Sequence[Any], sizes: Sizes
+    ) -> Tensors:
+        """`emit`, with a check on each call of the shapes that were declared or fitted to samples.
+
+        `avals` are the results' types, and `sizes` has the values of their dimension variables.
+        """
+        results = self.emit(*tensors)
+        is_derivative = self.repeatable and self.extends is None  # its shapes follow from others
+        if is_derivative or not (self.is_symbolic or _has_symbolic_size(avals)):
             return results
-        shapes = self.origin.out_shapes or self.origin._derived.get("shapes", [])
-        return _with_shapes(results, shapes, self.in_avals, tensors)
+        checks = []
+        for result, aval in zip(results, avals, strict=True):
+            if _has_symbolic_size([aval]) or not result.shape.is_fully_defined():
+                found = tf.shape(result)
+                fits = tf.reduce_all(tf.equal(found, sizes.shape(aval.shape)))
+                message = f"call_tf: a result's shape is not {aval.shape}. Set output_shape_dtype."
+                checks.append(assertion(fits, f"{message} It is", found))
+        with tf.control_dependencies(checks):
+            return list(map(tf.identity, results))
 
     @property
     def is_symbolic(self) -> bool:
-        return any(jax.export.is_symbolic_dim(d) for aval in self.in_avals for d in aval.shape)
+        return _has_symbolic_size(self.in_avals)
 
     @functools.cached_property
     def needs_graph(self) -> bool:
@@ -157,20 +173,5 @@ class TfFunction:
         return Kind.RANDOM in self.summary.kinds
 
 
-def _with_shapes(
-    results: Tensors, shapes: Sequence[Shape], avals: Sequence[Any], args: Sequence[tf.Tensor]
-) -> Tensors:
-    """Checks symbolic shapes at run time, since they were declared or fitted to samples."""
-    try:
-        sizes = Sizes.solve(avals, args)
-        expected = list(map(sizes.shape, shapes))
-    except ShapeError:  # the arguments don't tell these sizes
-        return results
-    checks = []
-    for result, shape, wanted in zip(results, shapes, expected):
-        if not result.shape.is_fully_defined():
-            found = tf.shape(result)
-            message = f"call_tf: a result's shape is not {shape}. Set output_shape_dtype. It is"
-            checks.append(assertion(tf.reduce_all(tf.equal(found, wanted)), message, found))
-    with tf.control_dependencies(checks):
-        return list(map(tf.identity, results))
+def _has_symbolic_size(avals: Sequence[Any]) -> bool:
+    return any(jax.export.is_symbolic_dim(size) for aval in avals for size in aval.shape)

@@ -14,7 +14,7 @@ from ..emit.registry import rule
 def _call(ctx: Context, *operands: tf.Tensor, function: Any, **_: Any) -> list[tf.Tensor]:
     if "XlaCallModule" in function.summary.op_types and not function.needs_graph:
         raise Declined("the TensorFlow function holds an XLA module")
-    results = function.emit(*operands)
+    results = function.emit_checked(operands, ctx.out_avals, ctx.emitter.sizes)
     return [_checked(ctx, result, aval.shape) for result, aval in zip(results, ctx.out_avals)]
 
 

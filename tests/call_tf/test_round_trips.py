@@ -279,6 +279,17 @@ def test_a_symbolic_result_size_is_checked_on_each_call(convert):
         fn(tf.ones(200_000))
 
 
+@pytest.mark.parametrize("mean", [lambda f: f, lambda f: lambda x: jax.value_and_grad(f)(x)[0]])
+def test_a_result_size_is_checked_when_the_argument_merges_two_sizes(convert, mean):
+    scale = tf.Variable(1.0)
+    head = jax2tf.call_tf(lambda x: x[:100_000] * scale)
+    fn = convert(mean(lambda x: head(x.ravel()).mean()), polymorphic_shapes=["b, t"])
+    fn = tf.function(fn, [tf.TensorSpec([None, None])], autograph=False)
+    assert fn(tf.ones((2, 4))) == 1
+    with pytest.raises(tf.errors.InvalidArgumentError, match="output_shape_dtype"):
+        fn(tf.ones((2, 100_000)))
+
+
 @pytest.mark.parametrize(
     ("fn", "cause"),
     [
