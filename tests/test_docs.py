@@ -1,16 +1,43 @@
-"""Runs the manual's examples, each page from top to bottom in an empty folder."""
+"""Runs the manual's examples, each page from top to bottom, in a new process and an empty folder.
 
+A comment line after a `curl` command is the answer that the command must get.
+"""
+
+import contextlib
+import multiprocessing
+import os
 import re
+import runpy
 import shlex
+import socket
 import subprocess
 import sys
+import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import pytest
 
+from jax2tf._cli import main
+
 ROOT = Path(__file__).parent.parent
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 BLOCK = re.compile(r"^```(python|bash)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+COMMAND = re.compile(r"^([^#\n].*)\n(?:# (.*))?", re.MULTILINE)
+
+# These need the network or another environment. test_install.py, test_make.py and
+# test_other_converters.py cover them.
+TESTED_ELSEWHERE = (
+    "python3.14 -m venv ",
+    "pip install ",
+    "make ",
+    "python -m tf2onnx.convert ",
+    "TF_ENABLE_ONEDNN_OPTS=0 tensorflowjs_converter ",
+)
+
+# Most pages take less time to run than TensorFlow takes to import, so they share that import.
+PROCESSES = multiprocessing.get_context("forkserver")
+PROCESSES.set_forkserver_preload(["jax", "tensorflow", __name__])
 
 
 def blocks(page):
@@ -18,22 +45,73 @@ def blocks(page):
 
 
 def script(page):
-    """The page's Python, with its `jax2tf` commands in between. Servers have their own tests."""
+    """The page's Python, with a call of `shell` for each command in between."""
+    parts = []
     for language, text in blocks(page):
         if language == "python":
-            yield text
+            parts.append(text)
             continue
-        for line in text.replace("\\\n", " ").splitlines():
-            if line.startswith("jax2tf ") and not line.startswith("jax2tf serve"):
-                command = [sys.executable, "-m", *shlex.split(line, comments=True)]
-                yield f"__import__('subprocess').run({command!r}, check=True)\n"
+        for line, answer in COMMAND.findall(text.replace("\\\n", " ")):
+            if not line.startswith(TESTED_ELSEWHERE):
+                parts.append(f"shell({shlex.split(line, comments=True)!r}, {answer!r})\n")
+    return "".join(parts)
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if any(script(p))], ids=lambda page: page.name)
+def with_free_ports(text):
+    with socket.socket() as grpc, socket.socket() as rest:
+        grpc.bind(("127.0.0.1", 0))
+        rest.bind(("127.0.0.1", 0))
+        ports = {"8500": grpc.getsockname()[1], "8501": rest.getsockname()[1]}
+    text = re.sub(r"\b850[01]\b", lambda match: str(ports[match[0]]), text)
+    return text.replace("localhost", "127.0.0.1")
+
+
+def is_open(port):
+    with socket.socket() as client:
+        return client.connect_ex(("127.0.0.1", port)) == 0
+
+
+@contextlib.contextmanager
+def serving(flags):
+    values = dict(flag.split("=", 1) for flag in flags)
+    ports = [int(values["--port"]), int(values["--rest_api_port"])]
+    with subprocess.Popen([sys.executable, "-m", "jax2tf", "serve", *flags]) as server:
+        try:
+            deadline = time.monotonic() + 300
+            while not all(map(is_open, ports)):
+                assert server.poll() is None, "the server stopped"
+                assert time.monotonic() < deadline, "the server never opened its ports"
+                time.sleep(0.1)
+            yield
+        finally:
+            server.terminate()
+    assert server.returncode == 0
+
+
+def run_page(folder):
+    os.chdir(folder)
+    os.environ["no_proxy"] = "127.0.0.1"
+    with contextlib.ExitStack() as servers:
+
+        def shell(words, answer):
+            match words:
+                case ["jax2tf", "serve", *flags]:
+                    servers.enter_context(serving(flags))
+                case ["jax2tf", *arguments]:
+                    assert main(arguments) == 0, words
+                case ["curl", *_]:
+                    assert subprocess.check_output(words, text=True).strip() == answer
+                case _:
+                    raise AssertionError(f"no test runs `{shlex.join(words)}`")
+
+        runpy.run_path(str(folder / "page.py"), {"shell": shell}, "__main__")
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if script(p)], ids=lambda page: page.name)
 def test_examples_run(page, tmp_path):
-    (tmp_path / "page.py").write_text("".join(script(page)), encoding="utf-8")
-    run = subprocess.run([sys.executable, "page.py"], cwd=tmp_path, capture_output=True, text=True)
-    assert run.returncode == 0, run.stderr[-3000:]
+    (tmp_path / "page.py").write_text(with_free_ports(script(page)), encoding="utf-8")
+    with ProcessPoolExecutor(1, PROCESSES) as process:
+        process.submit(run_page, tmp_path).result()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
