@@ -139,7 +139,7 @@ def test_the_reference_has_none_of_our_edits(tmp_path, monkeypatch):
     """A fault in finding closed-over weights must not be on both sides of the comparison."""
     kernel, other = floats(4, 6), floats(4, 6, seed=1)
     monkeypatch.setattr(
-        "jax2tf.saved_models.capture.closures.buffer_key", lambda array: array.shape
+        "jax2tf.saved_models.capture.closed_over.buffer_key", lambda array: array.shape
     )
     with pytest.raises(jax2tf.VerificationError, match="differs from JAX"):
         jax2tf.save(tmp_path, lambda x: x @ kernel - x @ other, [ROWS])
