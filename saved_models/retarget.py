@@ -4,26 +4,20 @@ import dataclasses
 import functools
 import os
 import shutil
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import jax
+import tensorflow as tf
 from jax.extend.mlir import ir
+from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 from jax2tf._base.errors import ConversionError, ModelError
 from jax2tf._base.graphs.walk import all_nodes, reachable_nodes
 from jax2tf._base.types import StrPath
 from jax2tf._xla import Reader, Target, written_for
 
-from .store.folder import (
-    GRAPH_FILES,
-    XLA_OP,
-    check_folder,
-    local_path,
-    read_metadata,
-    write_metadata,
-)
+from .store.folder import GRAPH_FILES, XLA_OP, check_folder, local_path
+from .store.metadata import read_metadata, write_metadata
 from .store.publish import publishing
 from .store.records import EXAMPLES_FILE
 from .store.requirements import require_release
@@ -42,21 +36,35 @@ class Retargeted:
     gradient_problem: str | None  # why the copy's saved gradient still needs a newer TensorFlow
 
     def __str__(self) -> str:
-        check = (
-            f"The copy gives JAX's values on its {self.examples} stored examples."
-            if self.examples
-            else "It has no stored examples, so its answers were not checked."
-        )
-        problem = self.gradient_problem
-        gradient = f"\nOnly its gradient, which serving does not use, is left behind: {problem}"
-        return (
+        text = (
             f"Wrote {self.path} for TensorFlow {self.min_tf_version} or newer. "
-            f"XLA modules rewritten: {self.modules}. {check}{gradient if problem else ''}"
+            f"XLA modules rewritten: {self.modules}. "
         )
+        if self.examples:
+            text += f"The copy gives JAX's values on its {self.examples} stored examples."
+        else:
+            text += "It has no stored examples, so its answers were not checked."
+        if problem := self.gradient_problem:
+            text += f"\nOnly its gradient, which serving does not use, is left behind: {problem}"
+        return text
 
 
 def retarget(path: StrPath, destination: StrPath, *, min_tf_version: str = "2.18") -> Retargeted:
-    """Publishes the copy at `destination`, or says which op needs a newer TensorFlow."""
+    """Writes a copy of a SavedModel whose XLA modules an older TensorFlow can run.
+
+    Args:
+      path: the model's folder. It may come from `save` or from `jax.experimental.jax2tf`.
+      destination: the copy's folder. A copy with stored examples is verified before it appears.
+      min_tf_version: the oldest TensorFlow that must run the copy, from "2.15" up.
+
+    Raises:
+      ConversionError: an op needs a newer TensorFlow.
+      VerificationError: the copy does not give JAX's values.
+      ModelError: the model is damaged, or `destination` cannot take the copy.
+
+    Example:
+      retarget("models/classifier/1", "models/for-2.15", min_tf_version="2.15")
+    """
     reader = Target(min_tf_version).reader
     source = local_path(path)
     model = check_folder(source, read_weights=True)
@@ -94,7 +102,7 @@ def retarget(path: StrPath, destination: StrPath, *, min_tf_version: str = "2.18
     return Retargeted(draft.published, reader.name, modules, examples, gradient_problem)
 
 
-def _saved_functions(meta_graph: Any) -> set[str]:
+def _saved_functions(meta_graph: tf.compat.v1.MetaGraphDef) -> set[str]:
     """The functions that `tf.saved_model.load` offers."""
     return {
         name
@@ -107,9 +115,9 @@ def _saved_functions(meta_graph: Any) -> set[str]:
     }
 
 
-def _xla_nodes(model: Any) -> Iterator[Any]:
-    for meta_graph in model.meta_graphs:
-        yield from (node for node in all_nodes(meta_graph.graph_def) if node.op == XLA_OP)
+def _xla_nodes(model: SavedModel) -> list[tf.compat.v1.NodeDef]:
+    nodes = (node for graph in model.meta_graphs for node in all_nodes(graph.graph_def))
+    return [node for node in nodes if node.op == XLA_OP]
 
 
 def _rewritten(source: Path, reader: Reader, module: bytes) -> bytes:

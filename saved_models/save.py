@@ -3,9 +3,9 @@
 import dataclasses
 import itertools
 import shutil
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import jax
 import numpy as np
@@ -14,49 +14,55 @@ from tqdm import tqdm
 
 from jax2tf._base.errors import ConversionError, ModelError, VerificationError
 from jax2tf._base.jaxprs import equations
-from jax2tf._base.types import StrPath
+from jax2tf._base.types import PyTree, StrPath
 from jax2tf._xla import Target
 
 from .capture.garbage import release, without_full_collections
 from .capture.signature import Signature, check_name
 from .capture.traced_signature import TracedSignature
-from .formats.saved_model.writer import SaveSettings, write
-from .store import records, row_facts, user_files
-from .store.folder import (
-    DEFAULT_SIGNATURE,
-    Metadata,
-    SignatureMetadata,
-    check_folder,
-    write_metadata,
-)
+from .formats.saved_model.writer import Backend, SaveSettings, write
+from .store import records, user_files
+from .store.folder import DEFAULT_SIGNATURE, check_folder
 from .store.inspect import Report, inspect
+from .store.metadata import Metadata, SignatureMetadata, write_metadata
 from .store.publish import Version, check_target, publishing
 from .store.requirements import has_xla_module, require_release
-from .verify import examples as _examples
 from .verify.checks import Checked, Checks
+from .verify.compare import Reduction
+from .verify.examples import MAX_EXAMPLES
 from .verify.reference import Tolerance
 from .verify.rows import proof
+
+type EntryPoint = Callable[..., PyTree] | jax.export.Exported | Signature
 
 _BACKENDS = ("auto", "tf", "xla", "fastest")
 _DEFAULT_RELEASE = "2.18"
 _DEFAULT_PLATFORMS = ("cpu", "cuda")
+_PRECISIONS = {
+    None: None,
+    "bfloat16": Reduction(
+        'precision="bfloat16"',
+        "Leave it out, or give the sensitive products precision=jax.lax.Precision.HIGHEST.",
+        ruinous_error=0.05,
+    ),
+}
 
 
 def save(
     path: StrPath,
-    fn: Any,
-    inputs: Any = None,
-    params: Any = None,
+    fn: EntryPoint | Mapping[str, EntryPoint],
+    inputs: PyTree[tf.TensorSpec] = None,
+    params: PyTree = None,
     *,
-    polymorphic_shapes: Any = None,
+    polymorphic_shapes: PyTree[str | None] = None,
     polymorphic_constraints: Sequence[str] = (),
-    preprocess: Callable[..., Any] | None = None,
-    postprocess: Callable[[Any], Any] | None = None,
-    examples: Any = None,
+    preprocess: Callable[..., PyTree[tf.Tensor]] | None = None,
+    postprocess: Callable[[PyTree[tf.Tensor]], PyTree[tf.Tensor]] | None = None,
+    examples: Iterable[PyTree] | None = None,
     store_examples: bool = False,
     tolerance: Tolerance = None,
-    backend: str = "auto",
-    precision: str | None = None,
+    backend: Literal["auto", "tf", "xla", "fastest"] = "auto",
+    precision: Literal["bfloat16"] | None = None,
     trainable: bool = False,
     version: Version = None,
     batch_buckets: Sequence[int] | None = None,
@@ -98,6 +104,18 @@ def save(
 
     Returns:
       A report. Printed, it shows the signatures, the largest error and the commands that serve.
+
+    Raises:
+      ConversionError: the back end, or `min_tf_version`, cannot express a part of the program.
+      VerificationError: the written model does not give JAX's values.
+      ShapeError: `inputs`, `polymorphic_shapes` and `examples` do not agree on a shape.
+      ModelError: `path` cannot take the model, a name cannot be used, or the rows are not as
+        independent as `batch_buckets` or `independent_rows` says.
+
+    Example:
+      images = tf.TensorSpec([None, 224, 224, 3], tf.float32, name="image")
+      report = jax2tf.save("models/classifier", model.apply, [images], params, version="next")
+      print(report)
     """
     own = Signature(
         fn,
@@ -115,8 +133,8 @@ def save(
     target = Target(release, _DEFAULT_PLATFORMS if platforms is None else platforms)
     # The model is verified here, on the CPU.
     target = dataclasses.replace(target, platforms=["cpu", *(target.platforms or ())])
-    settings = SaveSettings(backend, target, precision, bool(trainable), _buckets(batch_buckets))
-    candidates = _candidates(settings, signatures, platforms)
+    settings = SaveSettings("auto", target, precision, bool(trainable), _buckets(batch_buckets))
+    candidates = _candidates(backend, settings, signatures, platforms)
     check_target(path, version)
 
     steps = 3 + 2 * len(candidates)
@@ -130,7 +148,9 @@ def save(
 
         functions = [TracedSignature(name, signature) for name, signature in signatures.items()]
         step("Running the examples in JAX")
-        export = _Export(functions, settings, Checks(functions, tolerance, store_examples), step)
+        reduction = _PRECISIONS[precision]
+        checks = Checks(functions, tolerance, store_examples, reduction, settings.batch_buckets)
+        export = _Export(functions, settings, checks, step)
         with publishing(path, version) as draft:
             export.write_best(draft.path, candidates)
             if min_tf_version is not None:
@@ -147,7 +167,7 @@ def _signatures(own: Signature) -> dict[str, Signature]:
     if not fn:
         raise ValueError("the dict of signatures is empty.")
     if isinstance(own.examples, Iterator):  # each signature reads them
-        examples = list(itertools.islice(own.examples, _examples.MAX_EXAMPLES + 1))
+        examples = list(itertools.islice(own.examples, MAX_EXAMPLES + 1))
         own = dataclasses.replace(own, examples=examples)
     signatures = {}
     for name, entry in fn.items():
@@ -155,10 +175,13 @@ def _signatures(own: Signature) -> dict[str, Signature]:
         if not isinstance(entry, Signature):
             entry = Signature(entry)
         # What a signature leaves open comes from the arguments of `save`.
-        is_open = lambda value: value is None or (isinstance(value, tuple) and not value)
-        chosen = {key: value for key, value in vars(entry).items() if not is_open(value)}
+        chosen = {key: value for key, value in vars(entry).items() if not _is_open(value)}
         signatures[name] = dataclasses.replace(own, **chosen)
     return signatures
+
+
+def _is_open(value: object) -> bool:
+    return value is None or (isinstance(value, tuple) and not value)
 
 
 def _buckets(sizes: Any) -> list[int]:
@@ -178,10 +201,12 @@ def _buckets(sizes: Any) -> list[int]:
 
 
 def _candidates(
-    settings: SaveSettings, signatures: Mapping[str, Signature], platforms: Sequence[str] | None
-) -> dict[str, str]:
+    backend: Backend | Literal["fastest"],
+    settings: SaveSettings,
+    signatures: Mapping[str, Signature],
+    platforms: Sequence[str] | None,
+) -> dict[Backend, str]:
     """The back ends to try, each with the reason for it if that is known already."""
-    backend = settings.backend
     if backend not in _BACKENDS:
         raise ValueError(f"backend must be one of {_BACKENDS}, but got {backend!r}.")
     if settings.precision not in (None, "bfloat16"):
@@ -191,8 +216,8 @@ def _candidates(
         raise ConversionError(
             'an exported function is XLA code, so backend="tf" needs its Python function instead.'
         )
-    if backend in ("tf", "xla"):
-        candidates = {backend: f'backend="{backend}" was asked for'}
+    if backend == "tf" or backend == "xla":
+        candidates: dict[Backend, str] = {backend: f'backend="{backend}" was asked for'}
     elif accelerators := [name for name in platforms or () if name != "cpu"]:
         candidates = {"xla": f"platforms names {accelerators[0]}"}
     elif is_exported:
@@ -231,8 +256,7 @@ def _why_rows_stay_apart(function: TracedSignature, buckets: Sequence[int]) -> s
     return reason
 
 
-@dataclasses.dataclass
-class _Outcome:
+class _Outcome(NamedTuple):
     """A model that was written and has passed."""
 
     folder: Path
@@ -252,7 +276,7 @@ class _Export:
         self._checks, self._step = checks, step
         self._rows = {f.name: _why_rows_stay_apart(f, settings.batch_buckets) for f in functions}
 
-    def write_best(self, path: Path, candidates: Mapping[str, str]) -> None:
+    def write_best(self, path: Path, candidates: Mapping[Backend, str]) -> None:
         outcomes, failures = {}, {}
         for backend in candidates:
             try:
@@ -261,26 +285,26 @@ class _Export:
                 failures[backend] = error
         if not outcomes:
             raise next(iter(failures.values()))
-        backend = min(outcomes, key=lambda name: outcomes[name].checked.seconds)
+        backend = min(outcomes, key=lambda name: outcomes[name].checked.milliseconds)
         best = outcomes[backend]
         reason = candidates[backend]
         if len(candidates) > 1:
-            results = [f"{n} took {1e3 * o.checked.seconds:.3g} ms" for n, o in outcomes.items()]
+            results = [f"{n} took {o.checked.milliseconds:.3g} ms" for n, o in outcomes.items()]
             results += [f"{name} failed" for name in failures]
             reason = "on the examples, " + " and ".join(results)
         path.rmdir()
         shutil.move(best.folder, path)  # which copies where a folder cannot be renamed
         self._write_records(path, backend, reason, best)
 
-    def _try(self, folder: Path, backend: str, timed: bool) -> _Outcome:
+    def _try(self, folder: Path, backend: Backend, timed: bool) -> _Outcome:
         self._step("Writing the model")
         release(self._functions)
         settings = dataclasses.replace(self._settings, backend=backend)
-        regions = write(folder, self._functions, settings)
-        row_facts.write(folder, self._rows)
+        regions = write(folder, self._functions, settings, self._rows)
         release(self._functions)
         self._step("Comparing it with JAX")
-        return _Outcome(folder, regions, self._checks.run(folder, settings, timed=timed))
+        advice = "" if backend == "xla" else 'backend="xla" runs JAX\'s own program.'
+        return _Outcome(folder, regions, self._checks.run(folder, advice, timed=timed))
 
     def _write_records(self, path: Path, backend: str, reason: str, outcome: _Outcome) -> None:
         settings, checked = self._settings, outcome.checked
@@ -289,9 +313,8 @@ class _Export:
         if settings.batch_buckets and all(map(proof.suits_server_batching, self._functions)):
             records.write_batching_parameters(path, settings.batch_buckets)
         if backend == "auto":
-            backend = (
-                "auto" if has_xla_module(check_folder(path).meta_graphs[0].graph_def) else "tf"
-            )
+            if not has_xla_module(check_folder(path).meta_graphs[0].graph_def):
+                backend = "tf"
             reason = reason or self._why_plain(backend, outcome.regions)
         metadata = Metadata(
             backend=backend,

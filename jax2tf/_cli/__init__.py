@@ -1,7 +1,8 @@
 """The `jax2tf` command.
 
-Each command is a module whose docstring is its help, with `ARGUMENTS`, `define(flags)` and
-`run(flags, *arguments)`. It imports JAX and TensorFlow inside `run`, so that help is instant.
+Each command is a module whose docstring is its help, with `ARGUMENTS`, `FLAGS` and
+`run(flags, *arguments)`. `FLAGS` lists calls of absl's `DEFINE_` functions, which lack only their
+`flag_values`. A command imports JAX and TensorFlow inside `run`, so that help is instant.
 """
 
 import sys
@@ -13,6 +14,7 @@ from types import ModuleType
 from absl import flags as absl
 
 from .._base.errors import Error, VerificationError
+from .._compat.tensorflow.startup import import_tensorflow_alone
 from . import bench, export, inspect, retarget, serve, verify
 from .errors import UsageError, checking_flags
 
@@ -39,7 +41,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"jax2tf: {problem}.\n\n{_overview()}", file=sys.stderr)
         return _MISUSED
     flags = absl.FlagValues()
-    _COMMANDS[name].define(flags)
+    for define in _COMMANDS[name].FLAGS:
+        define(flag_values=flags)
     absl.DEFINE_bool("traceback", False, "Show where an error came from.", flag_values=flags)
     if _HELP_FLAGS.intersection(arguments):
         print(_help(name, flags))
@@ -66,6 +69,7 @@ def _run(name: str, flags: absl.FlagValues, arguments: list[str]) -> None:
     if len(positional) != len(command.ARGUMENTS):
         expected = " and ".join(command.ARGUMENTS) or "only flags"
         raise UsageError(f"expected {expected}, but got {positional or 'nothing'}.")
+    import_tensorflow_alone()
     command.run(flags, *positional)
 
 

@@ -7,13 +7,13 @@ The attribute is a function, a module of Flax or Equinox, a jax2tf.Signature or 
       --input='image=float32[batch,224,224,3]' --version=next
 """
 
+from functools import partial
 from typing import Any
 
 from absl import flags as absl
 
 import jax2tf
 
-from .._compat.tensorflow.startup import import_tensorflow_alone
 from . import references
 from .errors import UsageError, checking_flags, running_users_code
 
@@ -27,54 +27,93 @@ _REFERENCES = {
 }
 # The flags that go to `save` as they are.
 _PLAIN = (
-    *("backend", "precision", "min_tf_version", "platforms", "trainable"),
-    *("polymorphic_shapes", "polymorphic_constraints"),
-    *("store_examples", "tolerance", "independent_rows"),
+    partial(
+        absl.DEFINE_enum,
+        "backend",
+        "auto",
+        ["tf", "xla", "auto", "fastest"],
+        "Plain ops, one XLA program, plain ops where they exist, or whichever is timed faster.",
+    ),
+    partial(absl.DEFINE_enum, "precision", None, ["bfloat16"], "Trades accuracy for speed."),
+    partial(
+        absl.DEFINE_string,
+        "min_tf_version",
+        None,
+        "The oldest TensorFlow that must run the model, such as 2.18.",
+    ),
+    partial(
+        absl.DEFINE_multi_string,
+        "polymorphic_shapes",
+        None,
+        "Once for each argument of the JAX function, such as 'batch, 2*n'.",
+    ),
+    partial(
+        absl.DEFINE_multi_string,
+        "polymorphic_constraints",
+        None,
+        "A fact about the named sizes, such as 'length <= 512'. May be repeated.",
+    ),
+    partial(absl.DEFINE_list, "platforms", None, "For example cpu,cuda."),
+    partial(
+        absl.DEFINE_bool,
+        "trainable",
+        False,
+        "Keep the original weights and a gradient, for fine-tuning.",
+    ),
+    partial(
+        absl.DEFINE_bool,
+        "store_examples",
+        False,
+        "Ship the examples in the model. By default it holds made-up inputs of their shapes.",
+    ),
+    partial(
+        absl.DEFINE_float,
+        "tolerance",
+        None,
+        "The largest absolute error to accept in a float output.",
+        lower_bound=0,
+    ),
+    partial(
+        absl.DEFINE_bool,
+        "independent_rows",
+        None,
+        "No row of a batch influences another, even if that cannot be proved.",
+    ),
+)
+FLAGS = (
+    partial(
+        absl.DEFINE_multi_string,
+        "input",
+        None,
+        "Once for each argument: [NAME=]DTYPE[SIZES], where a size is a number, a name or None; "
+        "or a reference to a pytree of tf.TensorSpec.",
+    ),
+    *(partial(absl.DEFINE_string, name, None, text) for name, text in _REFERENCES.items()),
+    partial(
+        absl.DEFINE_string,
+        "version",
+        None,
+        "A number, or next. PATH is then a TF Serving base path.",
+    ),
+    partial(
+        absl.DEFINE_list,
+        "batch_buckets",
+        None,
+        "Batch sizes to pad to on the XLA back end, such as 1,8,32.",
+    ),
+    *_PLAIN,
 )
 
 
-def define(flags: absl.FlagValues) -> None:
-    text = (
-        "Once for each argument: [NAME=]DTYPE[SIZES], where a size is a number, a name or None; "
-        "or a reference to a pytree of tf.TensorSpec."
-    )
-    absl.DEFINE_multi_string("input", None, text, flag_values=flags)
-    for name, text in _REFERENCES.items():
-        absl.DEFINE_string(name, None, text, flag_values=flags)
-    text = "Plain ops, one XLA program, plain ops where they exist, or whichever is timed faster."
-    absl.DEFINE_enum("backend", "auto", ["tf", "xla", "auto", "fastest"], text, flag_values=flags)
-    text = "Trades accuracy for speed."
-    absl.DEFINE_enum("precision", None, ["bfloat16"], text, flag_values=flags)
-    text = "The oldest TensorFlow that must run the model, such as 2.18."
-    absl.DEFINE_string("min_tf_version", None, text, flag_values=flags)
-    text = "A number, or next. PATH is then a TF Serving base path."
-    absl.DEFINE_string("version", None, text, flag_values=flags)
-    text = "Once for each argument of the JAX function, such as 'batch, 2*n'."
-    absl.DEFINE_multi_string("polymorphic_shapes", None, text, flag_values=flags)
-    text = "A fact about the named sizes, such as 'length <= 512'. May be repeated."
-    absl.DEFINE_multi_string("polymorphic_constraints", None, text, flag_values=flags)
-    absl.DEFINE_list("platforms", None, "For example cpu,cuda.", flag_values=flags)
-    text = "Batch sizes to pad to on the XLA back end, such as 1,8,32."
-    absl.DEFINE_list("batch_buckets", None, text, flag_values=flags)
-    text = "Keep the original weights and a gradient, for fine-tuning."
-    absl.DEFINE_bool("trainable", False, text, flag_values=flags)
-    text = "Ship the examples in the model. By default it holds made-up inputs of their shapes."
-    absl.DEFINE_bool("store_examples", False, text, flag_values=flags)
-    text = "The largest absolute error to accept in a float output."
-    absl.DEFINE_float("tolerance", None, text, lower_bound=0, flag_values=flags)
-    text = "No row of a batch influences another, even if that cannot be proved."
-    absl.DEFINE_bool("independent_rows", None, text, flag_values=flags)
-
-
 def run(flags: absl.FlagValues, source: str, path: str) -> None:
-    options: dict[str, Any] = {name: flags[name].value for name in _PLAIN if flags[name].present}
-    if flags.version is not None:
-        options["version"] = (
-            "next" if flags.version == "next" else _number("version", flags.version)
-        )
+    plain = [flags[define.args[0]] for define in _PLAIN]
+    options: dict[str, Any] = {flag.name: flag.value for flag in plain if flag.present}
+    if flags.version == "next":
+        options["version"] = "next"
+    elif flags.version is not None:
+        options["version"] = _number("version", flags.version)
     if flags.batch_buckets:
         options["batch_buckets"] = [_number("batch_buckets", size) for size in flags.batch_buckets]
-    import_tensorflow_alone()
     from . import input_specs
 
     with running_users_code():

@@ -1,23 +1,28 @@
 """Show a SavedModel's signatures, weights and back end, and how to serve and query it."""
 
 import json
+from functools import partial
 
 from absl import flags as absl
 
-from .._compat.tensorflow.startup import import_tensorflow_alone
+from .._base.errors import ModelError
 
 ARGUMENTS = ("PATH",)
-
-
-def define(flags: absl.FlagValues) -> None:
-    absl.DEFINE_bool("json", False, "Print JSON, for scripts.", flag_values=flags)
+FLAGS = (
+    partial(absl.DEFINE_bool, "json", False, "Print JSON, for scripts."),
+    partial(absl.DEFINE_bool, "request", False, "Print only the body of a REST request to it."),
+)
 
 
 def run(flags: absl.FlagValues, path: str) -> None:
-    import_tensorflow_alone()
     from jax2tf.saved_models.store.folder import check_folder
     from jax2tf.saved_models.store.inspect import inspect
 
     check_folder(path, read_weights=True)
-    summary = inspect(path)
-    print(json.dumps(summary.to_json(), indent=2) if flags.json else summary)
+    report = inspect(path)
+    if not flags.request:
+        print(json.dumps(report.to_json(), indent=2) if flags.json else report)
+    elif report.request:
+        print(report.request.body())
+    else:
+        raise ModelError(f"'{path}' takes no request that REST can carry. Use gRPC.")

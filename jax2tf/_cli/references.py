@@ -5,6 +5,7 @@ import operator
 import os
 import sys
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from .._base.errors import ModelError
@@ -41,7 +42,7 @@ def resolve(reference: str) -> Any:
         raise UsageError(f"{place} has no attribute {attribute!r}.") from None
 
 
-def _import_file(path: Path) -> Any:
+def _import_file(path: Path) -> ModuleType:
     if not path.is_file():
         raise UsageError(f"there is no file {path}.")
     # Imported by name, so that it runs once however many arguments and neighbours refer to it.
@@ -51,7 +52,7 @@ def _import_file(path: Path) -> Any:
     return module
 
 
-def _import(name: str, folder: str) -> Any:
+def _import(name: str, folder: str) -> ModuleType:
     if folder not in sys.path:
         sys.path.insert(0, folder)
     try:

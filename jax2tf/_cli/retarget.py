@@ -5,21 +5,24 @@ It needs no source code, and also takes models written by jax.experimental.jax2t
   jax2tf retarget models/new models/for-2.15 --min_tf_version=2.15
 """
 
+from functools import partial
+
 from absl import flags as absl
 
-from .._compat.tensorflow.startup import import_tensorflow_alone
 from .errors import checking_flags
 
 ARGUMENTS = ("PATH", "DESTINATION")
-
-
-def define(flags: absl.FlagValues) -> None:
-    text = "The oldest TensorFlow that must run the model."
-    absl.DEFINE_string("min_tf_version", "2.18", text, flag_values=flags)
+FLAGS = (
+    partial(
+        absl.DEFINE_string,
+        "min_tf_version",
+        "2.18",
+        "The oldest TensorFlow that must run the model.",
+    ),
+)
 
 
 def run(flags: absl.FlagValues, path: str, destination: str) -> None:
-    import_tensorflow_alone()
     from jax2tf.saved_models.retarget import retarget
 
     from .._xla import Target

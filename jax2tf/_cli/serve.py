@@ -13,13 +13,13 @@ import logging
 import signal
 import threading
 from collections.abc import Iterator
+from functools import partial
 
 from absl import flags as absl
 
 from jax2tf.saved_models.serving.options import ServerOptions
 
 from .._base.errors import import_extra
-from .._compat.tensorflow.startup import import_tensorflow_alone
 from .errors import checking_flags
 
 ARGUMENTS = ()
@@ -30,23 +30,19 @@ _DEFINERS: dict = {
     float: absl.DEFINE_float,
     bool: absl.DEFINE_bool,
 }
+_FIELDS = dataclasses.fields(ServerOptions)
+_XLA_HELP = "Accepted, as by TF Serving. Here XLA is always on."
+FLAGS = (
+    *(partial(_DEFINERS[f.type], f.name, f.default, f.metadata["help"]) for f in _FIELDS),
+    partial(absl.DEFINE_bool, "xla_cpu_compilation_enabled", True, _XLA_HELP),
+    partial(absl.DEFINE_bool, "xla_gpu_compilation_enabled", True, _XLA_HELP),
+)
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
-
-
-def define(flags: absl.FlagValues) -> None:
-    for field in dataclasses.fields(ServerOptions):
-        _DEFINERS[field.type](field.name, field.default, field.metadata["help"], flag_values=flags)
-    for device in ("cpu", "gpu"):
-        text = "Accepted, as by TF Serving. Here XLA is always on."
-        absl.DEFINE_bool(f"xla_{device}_compilation_enabled", True, text, flag_values=flags)
 
 
 def run(flags: absl.FlagValues) -> None:
     with checking_flags():
-        options = ServerOptions(
-            **{f.name: getattr(flags, f.name) for f in dataclasses.fields(ServerOptions)}
-        )
-    import_tensorflow_alone()
+        options = ServerOptions(**{field.name: getattr(flags, field.name) for field in _FIELDS})
     server = import_extra("jax2tf.saved_models.serving.server", "serve")
     gc.freeze()  # Or each full collection would stall requests while it walks TensorFlow's modules.
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")

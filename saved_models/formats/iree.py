@@ -1,25 +1,27 @@
 """`save_iree`: JAX's own StableHLO, compiled ahead of time and checked in IREE's runtime."""
 
+import functools
 import re
 import sysconfig
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from types import ModuleType
+from typing import Literal
 
 import jax
+import tensorflow as tf
 from jax.extend import core
 
 from jax2tf._base.errors import ConversionError, import_extra
-from jax2tf._base.types import NamedArrays, StrPath
+from jax2tf._base.types import PyTree, StrPath
 from jax2tf._compat.jax import exports, stablehlo
 from jax2tf._xla import Target, refuse_jaxlib_kernels, written_for
 from jax2tf._xla.lowerings import portable_rules
 
 from ..capture.signature import Signature
 from ..capture.traced_signature import TracedSignature
-from ..store.folder import brief
-from ..store.publish import publishing_file
+from ..runtime.iree import IreeEngine
 from ..verify.reference import Tolerance
-from .model_file import FileReport, ModelFile
+from .model_file import FileReport, publishing_model
 
 # IREE compiles the ops that this TensorFlow reads: no sharding dialect and no composites.
 _OPS_OF = "2.18"
@@ -34,15 +36,15 @@ _FLAGS = (
 
 def save_iree(
     path: StrPath,
-    fn: Any,
-    inputs: Any,
-    params: Any = None,
-    examples: Any = None,
+    fn: Callable[..., PyTree] | jax.export.Exported,
+    inputs: PyTree[tf.TensorSpec],
+    params: PyTree = None,
+    examples: Iterable[PyTree] | None = None,
     *,
-    polymorphic_shapes: Any = None,
+    polymorphic_shapes: PyTree[str | None] = None,
     polymorphic_constraints: Sequence[str] = (),
     tolerance: Tolerance = None,
-    cpu: str = "generic",
+    cpu: Literal["generic", "host"] = "generic",
 ) -> FileReport:
     """Compiles a JAX function to a `.vmfb` file that was checked against `jax.jit`.
 
@@ -59,10 +61,24 @@ def save_iree(
       tolerance: as in `save`.
       cpu: "generic" runs on any CPU of this architecture; "host" is faster, and needs this one's
         instructions.
+
+    Returns:
+      A report with the file's inputs, outputs, size and largest error.
+
+    Raises:
+      ConversionError: IREE cannot compile or run an equation, or the model has state.
+      VerificationError: the compiled model does not give JAX's values.
+      ModelError: the file cannot be written at `path`.
+      ImportError: the `iree` extra is not installed.
+
+    Example:
+      jax2tf.save_iree("model.vmfb", model.apply, [tf.TensorSpec([None, 64])], params)
+      module = iree.runtime.load_vm_flatbuffer_file("model.vmfb", driver="local-task")
+      scores = module.main(rows).to_host()
     """
     if cpu not in ("generic", "host"):
         raise ValueError(f'cpu must be "generic" or "host", but got {cpu!r}.')
-    compiler, runtime = (import_extra(f"iree.{name}", "iree") for name in ("compiler", "runtime"))
+    compiler = import_extra("iree.compiler", "iree")
     signature = Signature(
         fn,
         inputs,
@@ -71,14 +87,9 @@ def save_iree(
         polymorphic_constraints=polymorphic_constraints,
         examples=examples,
     )
-    with publishing_file(path) as draft:
-        model = ModelFile("IREE", signature, tolerance)
-        content = _compile(compiler, model.function, cpu)
-        main = runtime.load_vm_flatbuffer(content, driver="local-task").main
-        answers = [_answer(main, model.function, request) for request in model.requests]
-        passed = model.reference.check(answers)
-        draft.write_bytes(content)
-    return model.report(path, content, passed)
+    with publishing_model(path, "IREE", signature, tolerance) as file:
+        load = functools.partial(IreeEngine, list(file.function.inputs), file.function.outputs)
+        return file.write(_compile(compiler, file.function, cpu), load)
 
 
 def _export(function: TracedSignature) -> bytes:
@@ -93,7 +104,7 @@ def _export(function: TracedSignature) -> bytes:
     return exported.mlir_module_serialized
 
 
-def _compile(compiler: Any, function: TracedSignature, cpu: str) -> bytes:
+def _compile(compiler: ModuleType, function: TracedSignature, cpu: str) -> bytes:
     def run(serialized: bytes) -> bytes:
         with stablehlo.opened(serialized) as module:
             text = str(module.operation.get_asm(print_generic_op_form=True, enable_debug_info=True))
@@ -122,25 +133,11 @@ def _explained(diagnostics: str, function: TracedSignature) -> ConversionError:
     cause = re.search(_CAUSE, diagnostics, re.MULTILINE)
     lines = re.findall(r"^(\S.*?:\d+):\d+: (?:error|note)", diagnostics, re.MULTILINE)
     lines = [line for line in lines if not line.startswith(("<unknown>", _LIBRARIES))]
-    is_variable = any(jax.export.is_symbolic_dim(d) for a in function.avals for d in a.shape)
+    subject = f"the equation at {lines[0]}" if lines else "the model"
+    advice = "Write it with other operations."
+    if any(jax.export.is_symbolic_dim(size) for aval in function.avals for size in aval.shape):
+        advice = "IREE compiles fewer ops with variable sizes; try fixed sizes in inputs."
     return ConversionError(
-        f"IREE cannot compile {f'the equation at {lines[0]}' if lines else 'the model'}: "
-        f"{cause[1] if cause else 'its compiler stopped':.200}. "
-        + (
-            "IREE compiles fewer ops with variable sizes; try fixed sizes in inputs."
-            if is_variable
-            else "Write it with other operations."
-        )
+        f"IREE cannot compile {subject}: {cause[1] if cause else 'its compiler stopped':.200}. "
+        + advice
     )
-
-
-def _answer(main: Any, function: TracedSignature, request: NamedArrays) -> NamedArrays:
-    try:
-        results = main(*request.values())
-    except (RuntimeError, ValueError, TypeError) as error:
-        raise ConversionError(f"IREE's runtime cannot run the model: {brief(error)}") from None
-    results = results if isinstance(results, tuple) else (results,)
-    return {
-        name: result.to_host().copy()
-        for name, result in zip(function.outputs, results, strict=True)
-    }

@@ -1,7 +1,8 @@
-"""What the runtimes that take a model as one file share: tracing, reference answers, the report."""
+"""What the formats of one file share: tracing, checking, publishing and the report."""
 
+import contextlib
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 import jax
@@ -13,10 +14,13 @@ from jax2tf._base.types import StrPath
 
 from ..capture.signature import Signature
 from ..capture.traced_signature import TracedSignature
-from ..store.commands import Tensor
+from ..runtime.engine import Engine, EngineError
 from ..store.folder import DEFAULT_SIGNATURE
-from ..store.inspect import readable_size
-from ..verify.reference import Passed, Reference, Tolerance
+from ..store.inspect import fact_lines, readable_size, tensor_lines
+from ..store.publish import publishing_file
+from ..store.tensors import Tensor
+from ..verify.compare import Reduction
+from ..verify.reference import Reference, Tolerance
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,51 +55,77 @@ class FileReport:
         return "\n".join(
             [
                 f"{self.runtime} model {self.path}",
-                *(f"  {name + ':':15}{text}" for name, text in facts.items() if text),
-                *(f"  input   {name}: {tensor}" for name, tensor in self.inputs.items()),
-                *(f"  output  {name}: {tensor}" for name, tensor in self.outputs.items()),
+                *fact_lines(facts),
+                *tensor_lines(self.inputs, self.outputs),
                 *(f"Warning: {text}" for text in self.warnings),
             ]
         )
 
 
+@contextlib.contextmanager
+def publishing_model(
+    path: StrPath, runtime: str, signature: Signature, tolerance: Tolerance
+) -> Iterator[ModelFile]:
+    """Traces the signature. What the block writes last replaces `path`, if the block succeeds."""
+    with publishing_file(path) as draft:
+        function = TracedSignature(DEFAULT_SIGNATURE, signature)
+        _check_portable(function, runtime)
+        try:
+            yield ModelFile(Path(path), draft, runtime, function, Reference([function], tolerance))
+        except EngineError as error:
+            raise ConversionError(f"{runtime}'s runtime cannot run the model: {error}") from None
+
+
+@dataclasses.dataclass
 class ModelFile:
-    """A pure function with its weights, and the requests that its file must answer as JAX does."""
+    """A pure function with its weights, and the answers that its file must give."""
 
-    def __init__(self, runtime: str, signature: Signature, tolerance: Tolerance) -> None:
-        self.runtime = runtime
-        self.function = function = TracedSignature(DEFAULT_SIGNATURE, signature)
-        self._check_portable()
-        self.reference = Reference([function], tolerance)
-        self.requests = self.reference.requests(function)
+    path: Path
+    draft: Path
+    runtime: str
+    function: TracedSignature
+    reference: Reference
+    warnings: list[str] = dataclasses.field(default_factory=list)
 
-    def _check_portable(self) -> None:
-        function = self.function
-        if function.traced.written:
+    def write(
+        self, content: bytes, load: Callable[[bytes], Engine], reduction: Reduction | None = None
+    ) -> FileReport:
+        """Writes `content` if it gives JAX's values in the engine that `load` makes of it."""
+        passed = self.reference.check(load(content), reduction=reduction)
+        self.warnings += [text for text in passed.warnings if text not in self.warnings]
+        self.draft.write_bytes(content)
+        results = dict(zip(self.function.outputs, jax.tree.leaves(self.function.results)))
+        return FileReport(
+            path=self.path,
+            runtime=self.runtime,
+            inputs=_described(self.function.inputs),
+            outputs=_described(results),
+            size=len(content),
+            largest_error=max(passed.errors),
+            warnings=self.warnings,
+        )
+
+
+def _described(specs: Mapping[str, tf.TensorSpec]) -> dict[str, Tensor]:
+    return {name: Tensor(spec.dtype.name, tuple(spec.shape)) for name, spec in specs.items()}
+
+
+def _check_portable(function: TracedSignature, runtime: str) -> None:
+    if function.traced.written:
+        raise ConversionError(
+            f"each call changes '{function.traced.written[0].name}', but {runtime} files "
+            "hold no state. Put the model in inference mode, or make its state an input and "
+            "an output."
+        )
+    if function.traced.tf_state:
+        raise ConversionError(
+            f"fn uses TensorFlow's variables or random numbers, but {runtime} files hold "
+            "no state. Pass the values in params, and draw numbers with jax.random."
+        )
+    # These runtimes cannot refuse a value that does not fit the narrower type.
+    for (name, spec), aval in zip(function.inputs.items(), function.avals):
+        if spec.dtype != to_tf(aval.dtype):
             raise ConversionError(
-                f"each call changes '{function.traced.written[0].name}', but {self.runtime} files "
-                "hold no state. Put the model in inference mode, or make its state an input and "
-                "an output."
+                f"input '{name}' is {spec.dtype.name}, but JAX computes in {aval.dtype}. "
+                f"Declare it as {aval.dtype}, or set jax_enable_x64."
             )
-        if function.traced.tf_state:
-            raise ConversionError(
-                f"fn uses TensorFlow's variables or random numbers, but {self.runtime} files hold "
-                "no state. Pass the values in params, and draw numbers with jax.random."
-            )
-        # Neither runtime can refuse a value that does not fit the narrower type.
-        for (name, spec), aval in zip(function.inputs.items(), function.avals):
-            if spec.dtype != to_tf(aval.dtype):
-                raise ConversionError(
-                    f"input '{name}' is {spec.dtype.name}, but JAX computes in {aval.dtype}. "
-                    f"Declare it as {aval.dtype}, or set jax_enable_x64."
-                )
-
-    def report(self, path: StrPath, content: bytes, passed: Passed) -> FileReport:
-        def described(spec: tf.TensorSpec) -> Tensor:
-            return Tensor(spec.dtype.name, tuple(spec.shape))
-
-        function = self.function
-        inputs = {name: described(spec) for name, spec in function.inputs.items()}
-        outputs = dict(zip(function.outputs, map(described, jax.tree.leaves(function.results))))
-        facts = inputs, outputs, len(content), max(passed.errors), passed.warnings
-        return FileReport(Path(path), self.runtime, *facts)

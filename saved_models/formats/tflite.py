@@ -3,8 +3,8 @@
 import collections
 import dataclasses
 import re
-from collections.abc import Iterator, Sequence
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Literal, NoReturn
 
 import tensorflow as tf
 from jax.extend import core
@@ -13,18 +13,19 @@ from jax2tf._base.dtypes import tensor_spec
 from jax2tf._base.errors import ConversionError, import_extra
 from jax2tf._base.graphs.walk import walk
 from jax2tf._base.sizes import Sizes
-from jax2tf._base.types import NamedArrays, StrPath
+from jax2tf._base.types import PyTree, StrPath
 from jax2tf._compat.jax.jaxprs import source_line
 from jax2tf._compat.tensorflow.lite import ConverterError, keep_infinities
 from jax2tf.primitives.ir import profiles
 from jax2tf.primitives.program import Program, Weight
 
 from ..capture.signature import Signature
+from ..runtime.engine import EngineError
+from ..runtime.litert import LiteRtEngine
 from ..store.folder import brief
-from ..store.publish import publishing_file
-from ..verify.compare import check_reduced
+from ..verify.compare import Reduction
 from ..verify.reference import Tolerance
-from .model_file import FileReport, ModelFile
+from .model_file import FileReport, ModelFile, publishing_model
 
 # Each quantization, and what to try if it ruins a model.
 _QUANTIZATIONS = {
@@ -40,13 +41,13 @@ _MAX_LINES = 10
 
 def save_tflite(
     path: StrPath,
-    fn: Any,
-    inputs: Any,
-    params: Any = None,
-    quantize: str | None = None,
-    examples: Any = None,
+    fn: Callable[..., PyTree],
+    inputs: PyTree[tf.TensorSpec],
+    params: PyTree = None,
+    quantize: Literal["float16", "dynamic", "int8"] | None = None,
+    examples: Iterable[PyTree] | None = None,
     *,
-    polymorphic_shapes: Any = None,
+    polymorphic_shapes: PyTree[str | None] = None,
     polymorphic_constraints: Sequence[str] = (),
     tolerance: Tolerance = None,
 ) -> FileReport:
@@ -63,6 +64,20 @@ def save_tflite(
       polymorphic_shapes: as in `save`.
       polymorphic_constraints: as in `save`.
       tolerance: as in `save`.
+
+    Returns:
+      A report with the file's inputs, outputs, ops, size and largest error.
+
+    Raises:
+      ConversionError: an equation has no builtin op or fails in LiteRT, or the model has state.
+      VerificationError: the file does not give JAX's values, or `quantize` ruins them.
+      ModelError: the file cannot be written at `path`.
+      ImportError: the `tflite` extra is not installed.
+
+    Example:
+      jax2tf.save_tflite("model.tflite", model.apply, [tf.TensorSpec([None, 64])], params)
+      run = ai_edge_litert.interpreter.Interpreter("model.tflite").get_signature_runner()
+      outputs = run(x=rows)
     """
     if quantize not in (None, *_QUANTIZATIONS):
         raise ValueError(
@@ -79,29 +94,23 @@ def save_tflite(
         polymorphic_constraints=polymorphic_constraints,
         examples=examples,
     )
-    with publishing_file(path) as draft:
-        model = ModelFile("TFLite", signature, tolerance)
-        graph = _Graph(model)
+    with publishing_model(path, "TFLite", signature, tolerance) as file:
+        graph = _Graph(file)
         # A quantized model is allowed errors, which could hide a wrong conversion.
-        content = graph.convert(None)
-        passed = model.reference.check(graph.answers(content))
+        report = graph.write(None, None)
         if quantize:
-            content = graph.convert(quantize)
-            cause, advice = f'quantize="{quantize}"', _QUANTIZATIONS[quantize]
-            errors = check_reduced(
-                model.reference.cases(), graph.answers(content), cause, advice, _RUINOUS_ERROR
+            advice = _QUANTIZATIONS[quantize]
+            report = graph.write(
+                quantize, Reduction(f'quantize="{quantize}"', advice, _RUINOUS_ERROR)
             )
-            passed = passed._replace(errors=errors)
-        draft.write_bytes(content)
-    ops = dict(collections.Counter(op.name for op in _operators(content)).most_common())
-    return dataclasses.replace(model.report(path, content, passed), quantize=quantize, ops=ops)
+    return report
 
 
 class _Graph:
     """The model as a TensorFlow function, with its weights as constants."""
 
-    def __init__(self, model: ModelFile) -> None:
-        self._requests, function = model.requests, model.function
+    def __init__(self, file: ModelFile) -> None:
+        self._file, function = file, file.function
         parameters = function.traced.parameters
         frozen = {i: Weight(p.name, p.value, p.key) for i, p in enumerate(parameters)}
         with function.dtypes():
@@ -122,7 +131,26 @@ class _Graph:
         with function.dtypes():
             self._serve = serve.get_concrete_function(*specs)
 
-    def convert(self, quantize: str | None) -> bytes:
+    def write(self, quantize: str | None, reduction: Reduction | None) -> FileReport:
+        content = self._convert(quantize)
+        operators = list(_operators(content))
+        missing = collections.defaultdict[str, str](str)
+        for op in operators:
+            if op.is_custom:
+                missing[f"TFLite has no builtin {op.name} for these types"] += self._names(op)
+        if missing:
+            self._refuse(missing, quantize)
+        try:
+            report = self._file.write(content, LiteRtEngine, reduction)
+        except EngineError as error:
+            failed = re.findall(r"Node number (\d+) \((\w+)\)", str(error.__cause__))[:1]
+            names = [self._names(op) for op in operators if (str(op.index), op.name) in failed]
+            cause = str(error).partition("Node number")[0] or error
+            self._refuse({f"LiteRT fails: {cause}": "".join(names)})
+        counts = collections.Counter(op.name for op in operators)
+        return dataclasses.replace(report, quantize=quantize, ops=dict(counts.most_common()))
+
+    def _convert(self, quantize: str | None) -> bytes:
         converter = tf.lite.TFLiteConverter.from_concrete_functions([self._serve], tf.Module())
         # An op without a builtin then comes back by name, and not as pages of MLIR on stderr.
         converter.allow_custom_ops = True
@@ -133,31 +161,15 @@ class _Graph:
         if quantize == "float16":
             converter.target_spec.supported_types = [tf.float16]
         if quantize == "int8":
-            converter.representative_dataset = lambda: iter(self._requests)
+            converter.representative_dataset = lambda: (
+                c.inputs for c in self._file.reference.cases()
+            )
         try:
-            content = converter.convert()
+            return converter.convert()
         except (ConverterError, RuntimeError, ValueError) as error:
             cause = re.search(r"error: (.*)", str(error))
             names = str(getattr(error, "errors", "")) + str(error)
             self._refuse({cause[1] if cause else brief(error): names}, quantize)
-        missing = collections.defaultdict[str, str](str)
-        for op in _operators(content):
-            if op.is_custom:
-                missing[f"TFLite has no builtin {op.name} for these types"] += self._names(op)
-        if missing:
-            self._refuse(missing, quantize)
-        return content
-
-    def answers(self, content: bytes) -> list[NamedArrays]:
-        litert = import_extra("ai_edge_litert.interpreter", "tflite")
-        try:
-            run = litert.Interpreter(model_content=content).get_signature_runner()
-            return [run(**request) for request in self._requests]
-        except (RuntimeError, ValueError) as error:
-            failed = re.findall(r"Node number (\d+) \((\w+)\)", str(error))[:1]
-            ops = [op for op in _operators(content) if (str(op.index), op.name) in failed]
-            cause = brief(error).partition("Node number")[0] or brief(error)
-            self._refuse({f"LiteRT fails: {cause}": "".join(map(self._names, ops))})
 
     def _names(self, op: _Operator) -> str:
         """The TensorFlow ops behind `op`. A model's output loses its name, but not its type."""

@@ -9,10 +9,13 @@ from typing import Any
 from google.protobuf import descriptor_pool, message_factory, text_format, wrappers_pb2
 from google.protobuf.descriptor_pb2 import FieldDescriptorProto as Field
 from google.protobuf.descriptor_pb2 import FileDescriptorProto
+from google.protobuf.message import Message
 from tensorflow_serving.config.model_server_config_pb2 import ModelServerConfig
 
+from jax2tf._base.types import StrPath
+
+from ..runtime.batching import Batching
 from ..store.folder import local_path
-from .batching import Batching
 from .options import ConfigError, ServerOptions
 
 _METRICS_PATH = "/monitoring/prometheus/metrics"
@@ -87,7 +90,7 @@ def read_models(options: ServerOptions) -> list[ModelConfig]:
     return list(models.values())
 
 
-def read_batching(path: str | Path) -> Batching:
+def read_batching(path: StrPath) -> Batching:
     """The settings in a text BatchingParameters."""
     given = _parse(path, _new_message("BatchingParameters"))
 
@@ -130,7 +133,7 @@ def read_metrics_path(path: str) -> str | None:
     return (prometheus.path or _METRICS_PATH) if prometheus.enable else None
 
 
-def _parse(path: str | Path, message: Any) -> Any:
+def _parse[M: Message](path: StrPath, message: M) -> M:
     try:
         if os.path.getsize(path) > _MAX_FILE_BYTES:
             raise ConfigError(f"{path} is over 1 MiB, too large for a configuration file.")

@@ -3,6 +3,7 @@
 import base64
 import codecs
 import itertools
+import json
 import math
 import reprlib
 from collections.abc import Mapping
@@ -12,6 +13,8 @@ import jiter
 import numpy as np
 import orjson
 from grpc import StatusCode
+
+from jax2tf._base.types import NamedArrays
 
 from .status import InvalidRequestError, RequestError
 
@@ -53,13 +56,14 @@ def parse(text: bytes) -> Body:
     return Body(signature_name, in_rows, body["instances" if in_rows else "inputs"])
 
 
-def decode(body: Body, dtypes: Mapping[str, np.dtype]) -> dict[str, np.ndarray]:
+def decode(body: Body, dtypes: Mapping[str, np.dtype]) -> NamedArrays:
     """The request's value for each input in `dtypes`."""
-    columns = (_from_rows if body.in_rows else _from_columns)(body.values, dtypes)
+    read = _from_rows if body.in_rows else _from_columns
+    columns = read(body.values, dtypes)
     return {name: _to_array(name, columns[name], dtype) for name, dtype in dtypes.items()}
 
 
-def encode(outputs: Mapping[str, np.ndarray], in_rows: bool) -> bytes:
+def encode(outputs: NamedArrays, in_rows: bool) -> bytes:
     """The reply, in the form that the request had."""
     if in_rows:
         sizes = {array.shape[:1] for array in outputs.values()}
@@ -81,7 +85,7 @@ def encode(outputs: Mapping[str, np.ndarray], in_rows: bool) -> bytes:
     )
 
 
-def _from_rows(rows: Any, names: Mapping[str, Any]) -> dict[str, Any]:
+def _from_rows(rows: Any, names: Mapping[str, np.dtype]) -> dict[str, Any]:
     if not isinstance(rows, list) or not rows:
         raise InvalidRequestError("'instances' must be a list of at least one item.")
     if len(names) == 1 and not _has_names(rows[0]):
@@ -95,7 +99,7 @@ def _from_rows(rows: Any, names: Mapping[str, Any]) -> dict[str, Any]:
     return {name: [row[name] for row in rows] for name in names}
 
 
-def _from_columns(columns: Any, names: Mapping[str, Any]) -> dict[str, Any]:
+def _from_columns(columns: Any, names: Mapping[str, np.dtype]) -> dict[str, Any]:
     if not _has_names(columns):
         if len(names) != 1:
             raise InvalidRequestError(f"'inputs' must be an object with the keys {sorted(names)}.")
@@ -171,15 +175,13 @@ def _from_array(name: str, array: np.ndarray) -> Any:
     if array.dtype.hasobject:
         items = [_from_bytes(name, item) for item in array.flat]
     elif array.dtype.kind == "f" and not np.isfinite(array).all():
-        items = [item if math.isfinite(item) else _bare_token(item) for item in array.flat]
+        # orjson would write null for NaN and Infinity.
+        items = [
+            x if math.isfinite(x) else orjson.Fragment(json.dumps(float(x))) for x in array.flat
+        ]
     else:
         return array[()]
     return np.fromiter(items, object, array.size).reshape(array.shape).tolist()
-
-
-def _bare_token(value: float) -> orjson.Fragment:
-    """orjson would write null."""
-    return orjson.Fragment("NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity")
 
 
 def _from_bytes(name: str, item: bytes) -> str | dict[str, str]:

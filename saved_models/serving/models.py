@@ -12,9 +12,9 @@ from tensorflow_serving.apis.get_model_status_pb2 import ModelVersionStatus
 
 from jax2tf._base.errors import Error, ModelError
 
+from ..runtime.batching import Batching
 from ..store.folder import brief, is_saved_model, versions
-from .config import ModelConfig
-from .loader import Loader
+from .config import ModelConfig, read_batching
 from .options import ConfigError, ServerOptions
 from .servable import Servable
 from .status import InvalidRequestError, RequestError
@@ -22,7 +22,7 @@ from .status import InvalidRequestError, RequestError
 _log = logging.getLogger(__name__)
 
 
-class ResolvedVersion(NamedTuple):
+class ModelSpec(NamedTuple):
     """What a request asks for. With neither version nor label, that is the newest version."""
 
     name: str
@@ -47,8 +47,8 @@ class ServedModel:
     One thread calls `update`. It replaces `routes` and `statuses` whole, so readers need no lock.
     """
 
-    def __init__(self, name: str, options: ServerOptions, loader: Loader) -> None:
-        self._name, self._options, self._loader = name, options, loader
+    def __init__(self, name: str, options: ServerOptions, batching: Batching | None) -> None:
+        self._name, self._options, self._batching = name, options, batching
         self.routes = _Routes({}, {})
         self.statuses: Mapping[int, ModelVersionStatus] = {}
         self._failures: dict[Path, _Failure] = {}
@@ -105,7 +105,7 @@ class ServedModel:
         if not replaces:
             self._set_status(version, "LOADING")
         try:
-            servable = self._loader(path)
+            servable = Servable(path, self._options, self._batching)
         except Exception as cause:  # Whatever a version holds, polling must go on.
             error = cause
             if not isinstance(error, Error):
@@ -136,7 +136,10 @@ class Models:
     """Every model of a server. Names are keys into the configuration, and never become paths."""
 
     def __init__(self, options: ServerOptions) -> None:
-        self._options, self._loader = options, Loader(options)
+        self._options = options
+        self._batching = Batching() if options.enable_batching else None
+        if options.batching_parameters_file:
+            self._batching = read_batching(options.batching_parameters_file)
         self._models: dict[str, ServedModel] = {}
 
     def __contains__(self, name: str) -> bool:
@@ -148,7 +151,7 @@ class Models:
         errors = []
         for config in configs:
             if config.name not in self._models:
-                model = ServedModel(config.name, self._options, self._loader)
+                model = ServedModel(config.name, self._options, self._batching)
                 self._models = {**self._models, config.name: model}
             errors += self._models[config.name].update(config)
         for name in self._models.keys() - {config.name for config in configs}:
@@ -157,7 +160,7 @@ class Models:
             gc.collect()  # A graph is full of cycles, and its size is hidden from Python.
         return errors
 
-    def find(self, target: ResolvedVersion) -> tuple[int, Servable]:
+    def find(self, target: ModelSpec) -> tuple[int, Servable]:
         model = self._models.get(target.name)
         servables, labels = model.routes if model else ({}, {})
         version = _version_of(target, labels) if model else target.version
@@ -170,7 +173,7 @@ class Models:
             raise RequestError(StatusCode.NOT_FOUND, f"Servable not found for request: {which}")
         return version, servables[version]
 
-    def statuses(self, target: ResolvedVersion) -> list[ModelVersionStatus]:
+    def statuses(self, target: ModelSpec) -> list[ModelVersionStatus]:
         """The state of the version asked for, or of all that were ever wanted, newest first."""
         model = self._models.get(target.name)
         if model is None or not (statuses := model.statuses):
@@ -187,7 +190,7 @@ class Models:
         return [statuses[version]]
 
 
-def _version_of(target: ResolvedVersion, labels: Mapping[str, int]) -> int | None:
+def _version_of(target: ModelSpec, labels: Mapping[str, int]) -> int | None:
     if target.label is None:
         return target.version
     if target.label not in labels:

@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.core.framework.tensor_pb2 import TensorProto
 
-from ..store.records import to_array
+from jax2tf._base.types import NamedArrays
+
+from ..store.tensors import to_array
 from .status import InvalidRequestError
 
 _MAX_RANK = 32
@@ -29,7 +31,7 @@ _FIELDS: dict[tf.DType, tuple[str, type | None]] = {
 _BYTES_PER_STRING = 24
 
 
-def decoded_size(protos: Mapping[str, Any], dtypes: Mapping[str, tf.DType]) -> int:
+def decoded_size(protos: Mapping[str, TensorProto], dtypes: Mapping[str, tf.DType]) -> int:
     """Checks the inputs, and says how many bytes they ask for.
 
     That can be far more than was sent, because a short list of values repeats its last one.
@@ -62,12 +64,12 @@ def decoded_size(protos: Mapping[str, Any], dtypes: Mapping[str, tf.DType]) -> i
     return total
 
 
-def decode(protos: Mapping[str, Any]) -> dict[str, np.ndarray]:
+def decode(protos: Mapping[str, TensorProto]) -> NamedArrays:
     """The values of inputs that have passed `decoded_size`."""
     return {name: _decode_tensor(name, proto) for name, proto in protos.items()}
 
 
-def encode(array: np.ndarray, proto: Any, as_content: bool) -> None:
+def encode(array: np.ndarray, proto: TensorProto, as_content: bool) -> None:
     """Writes `array` into an empty TensorProto."""
     dtype = tf.as_dtype(array.dtype)
     if as_content or dtype not in _FIELDS:
@@ -82,7 +84,7 @@ def encode(array: np.ndarray, proto: Any, as_content: bool) -> None:
     getattr(proto, field).extend((values.view(seen_as) if seen_as else values).tolist())
 
 
-def _decode_tensor(name: str, proto: Any) -> np.ndarray:
+def _decode_tensor(name: str, proto: TensorProto) -> np.ndarray:
     dtype = tf.as_dtype(proto.dtype)
     shape = tuple(dim.size for dim in proto.tensor_shape.dim)
     room = math.prod(shape) * (2 if dtype.is_complex else 1)

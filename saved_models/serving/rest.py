@@ -16,7 +16,7 @@ from grpc import StatusCode
 
 from . import json_tensors
 from .config import read_metrics_path
-from .models import ResolvedVersion
+from .models import ModelSpec
 from .service import METADATA_FIELD, Service, Ticket
 from .status import InvalidRequestError, RequestError, TooLargeError
 
@@ -106,7 +106,7 @@ class RestApi:
         ticket.hold(len(body))
         return body
 
-    async def _predict(self, target: ResolvedVersion, text: bytes, ticket: Ticket) -> bytes:
+    async def _predict(self, target: ModelSpec, text: bytes, ticket: Ticket) -> bytes:
         _, servable = self._service.models.find(target)
         most = self._service.options.max_request_bytes // _BYTES_PER_VALUE
         if len(text) > most and sum(map(text.count, (b",", b"[", b"{"))) > most:
@@ -122,19 +122,17 @@ class RestApi:
         def answer() -> bytes:
             return json_tensors.encode(endpoint(inputs, ticket.time_left()), in_rows)
 
-        if endpoint.is_quick(inputs):
+        if endpoint.engine.is_quick(endpoint.name, inputs):
             return answer()
         return await asyncio.get_running_loop().run_in_executor(self._workers, answer)
 
 
-def _route(method: str, path: str) -> tuple[str, ResolvedVersion]:
+def _route(method: str, path: str) -> tuple[str, ModelSpec]:
     if not path.lower().startswith("/v1/"):
         raise RequestError(StatusCode.NOT_FOUND, f"nothing is at {path}. Try /v1/models/NAME.")
     match = _ROUTES[method].fullmatch(path) if method in _ROUTES else None
     if match is None:
         raise InvalidRequestError(f"Malformed request: {method} {path}")
     name, version, label, call = match.groups()
-    target = ResolvedVersion(
-        unquote(name), int(version) if version else None, label and unquote(label)
-    )
+    target = ModelSpec(unquote(name), int(version) if version else None, label and unquote(label))
     return (call or "status").lower(), target

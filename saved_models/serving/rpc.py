@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import grpc
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 from tensorflow_serving.apis.get_model_metadata_pb2 import GetModelMetadataRequest
 from tensorflow_serving.apis.get_model_status_pb2 import GetModelStatusRequest
 from tensorflow_serving.apis.predict_pb2 import PredictRequest, PredictResponse
 
 from . import proto_tensors
-from .models import ResolvedVersion
+from .models import ModelSpec
 from .service import METADATA_FIELD, Service, Ticket
 from .status import InvalidRequestError, RequestError
 
@@ -23,7 +23,7 @@ _MESSAGES_READ_AT_ONCE = 8
 
 
 class _Call(NamedTuple):
-    target: ResolvedVersion
+    target: ModelSpec
     request: Any
     size: int
     context: grpc.ServicerContext
@@ -43,7 +43,10 @@ def handlers(service: Service) -> list[grpc.GenericRpcHandler]:
 
 
 def _method(
-    service: Service, reading: threading.Semaphore, answer: Callable, request_type: Any
+    service: Service,
+    reading: threading.Semaphore,
+    answer: Callable[[Service, _Call], Message],
+    request_type: type[Message],
 ) -> grpc.RpcMethodHandler:
     def handle(messages: Iterator[bytes], context: grpc.ServicerContext) -> bytes:
         try:
@@ -59,7 +62,7 @@ def _method(
     return grpc.stream_unary_rpc_method_handler(handle)
 
 
-def _parse(message: bytes, request_type: Any, context: grpc.ServicerContext) -> _Call:
+def _parse(message: bytes, request_type: type[Message], context: grpc.ServicerContext) -> _Call:
     try:
         request = request_type.FromString(message)
     except DecodeError:
@@ -70,7 +73,7 @@ def _parse(message: bytes, request_type: Any, context: grpc.ServicerContext) -> 
     if not spec.name:
         raise InvalidRequestError("Missing ModelSpec.name")
     version = spec.version.value if spec.HasField("version") else None
-    target = ResolvedVersion(spec.name, version, spec.version_label or None)
+    target = ModelSpec(spec.name, version, spec.version_label or None)
     return _Call(target, request, len(message), context)
 
 
@@ -82,11 +85,10 @@ def _predict(service: Service, call: _Call) -> PredictResponse:
         version, servable = service.models.find(target)
         signature_name = request.model_spec.signature_name
         endpoint = servable.endpoint(signature_name, grpc.StatusCode.FAILED_PRECONDITION)
-        names = list(request.output_filter or endpoint.output_shapes)
-        if len(endpoint.output_shapes.keys() & names) != len(names):
+        names = list(request.output_filter or endpoint.outputs)
+        if len(endpoint.outputs.keys() & names) != len(names):
             raise InvalidRequestError(
-                f"output_filter may name each of {list(endpoint.output_shapes)} once, "
-                f"but is {names}."
+                f"output_filter may name each of {list(endpoint.outputs)} once, but is {names}."
             )
         ticket.hold(max(size, proto_tensors.decoded_size(request.inputs, endpoint.dtypes)))
         outputs = endpoint(proto_tensors.decode(request.inputs), ticket.time_left())
@@ -99,12 +101,12 @@ def _predict(service: Service, call: _Call) -> PredictResponse:
         return response
 
 
-def _metadata(service: Service, call: _Call) -> Any:
+def _metadata(service: Service, call: _Call) -> Message:
     fields = list(call.request.metadata_field)
     if set(fields) != {METADATA_FIELD}:
         raise InvalidRequestError(f"metadata_field is {fields}, but must be [{METADATA_FIELD!r}].")
     return service.metadata(call.target)
 
 
-def _status(service: Service, call: _Call) -> Any:
+def _status(service: Service, call: _Call) -> Message:
     return service.status(call.target)

@@ -1,145 +1,83 @@
-"""One version of a model, loaded into a TensorFlow session."""
+"""One version of a model: loaded, warmed up, and ready for requests."""
 
-import logging
-import math
-import time
-from collections.abc import Mapping
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from google.protobuf.message import DecodeError
 from grpc import StatusCode
+from tensorflow.core.protobuf.meta_graph_pb2 import SignatureDef
+from tensorflow_serving.apis.predict_pb2 import PredictRequest
+from tensorflow_serving.apis.prediction_log_pb2 import PredictionLog
 
 from jax2tf._base.errors import ModelError
-from jax2tf._base.graphs.walk import all_nodes
-from jax2tf._compat.tensorflow.sessions import Runner, load_session
+from jax2tf._base.types import NamedArrays
 
-from ..store import row_facts
-from ..store.folder import DEFAULT_SIGNATURE, DRY_RUN_PREFIX, XLA_OP, explain_load_errors
-from .batching import BatchedRunner, Batching
+from ..runtime.batching import Batching
+from ..runtime.engine import Engine, EngineError
+from ..runtime.session import SessionEngine
+from ..store.folder import DEFAULT_SIGNATURE
+from ..store.records import BATCHING_FILE, MAX_WARMUP_RECORDS, WARMUP_FILE
+from ..store.tensors import described
+from . import proto_tensors
+from .config import read_batching
+from .options import ServerOptions
 from .status import InvalidRequestError, RequestError
 
-_log = logging.getLogger(__name__)
-
-# Below this, handing a call to another thread costs about as much as running it.
-_QUICK_SECONDS = 200e-6
-_SLOW_SECONDS = 10 * _QUICK_SECONDS
-# With one of these, a quick call says nothing about the next.
-_UNPREDICTABLE_OPS = {"While", "StatelessWhile", "NextIteration", XLA_OP}
+_CALLS_NOT_SERVED = ("classify_log", "regress_log", "multi_inference_log")
 
 
 class Endpoint:
-    """One signature of a loaded model."""
+    """One signature, which checks each request against `definition` and gives it to `engine`."""
 
-    def __init__(
-        self, name: str, definition: Any, session: tf.compat.v1.Session, predictable: bool
-    ) -> None:
-        self.name = name
-        inputs, outputs = sorted(definition.inputs.items()), sorted(definition.outputs.items())
-        self.dtypes = {key: tf.as_dtype(info.dtype) for key, info in inputs}
+    def __init__(self, name: str, definition: SignatureDef, engine: Engine) -> None:
+        self.name, self.engine = name, engine
+        self.inputs, self.outputs = described(definition.inputs), described(definition.outputs)
+        self.dtypes = {key: tf.as_dtype(tensor.dtype) for key, tensor in self.inputs.items()}
         self.numpy_dtypes = {key: np.dtype(d.as_numpy_dtype) for key, d in self.dtypes.items()}
-        self.shapes = {key: _shape(info) for key, info in inputs}
-        self.output_shapes = {key: _shape(info) for key, info in outputs}
         self._defaults = {key: tf.make_ndarray(value) for key, value in definition.defaults.items()}
-        self._alone = Runner(
-            session,
-            [session.graph.get_tensor_by_name(info.name) for _, info in inputs],
-            [session.graph.get_tensor_by_name(info.name) for _, info in outputs],
-        )
-        self._batched: BatchedRunner | None = None
-        self._predictable = predictable and tf.string not in self.dtypes.values()
-        self._quick_size = -1
-        self.max_rows: int | None = None
 
-    @property
-    def has_rows(self) -> bool:
-        """Whether every input and output has a first dimension of any size."""
-        shapes = [*self.shapes.values(), *self.output_shapes.values()]
-        return (
-            bool(self.shapes)
-            and None not in self.shapes.values()
-            and all(shape is None or shape[:1] == (None,) for shape in shapes)
-        )
-
-    def batch(self, graph_def: tf.compat.v1.GraphDef, batching: Batching) -> None:
-        """From now on, runs concurrent calls together."""
-        self._batched = BatchedRunner(self._alone, graph_def, batching)
-        self.max_rows = batching.max_batch_size
-
-    def is_quick(self, inputs: Mapping[str, np.ndarray]) -> bool:
-        """Whether inputs of this size have lately taken next to no time."""
-        return _size(inputs) <= self._quick_size
-
-    def __call__(
-        self, inputs: Mapping[str, np.ndarray], timeout: float | None = None
-    ) -> dict[str, np.ndarray]:
+    def __call__(self, inputs: NamedArrays, timeout: float | None = None) -> NamedArrays:
         """Runs on arrays of the right dtypes, and gives up after `timeout` seconds."""
-        inputs = {**self._defaults, **inputs}
-        if missing := self.shapes.keys() - inputs.keys():
+        inputs = self._defaults | inputs
+        if missing := self.inputs.keys() - inputs.keys():
             raise InvalidRequestError(f"the request lacks the inputs {sorted(missing)}.")
-        # A session checks nothing, and its graph was optimised for these shapes.
-        for name, expected in self.shapes.items():
-            if expected is not None and not _fits(inputs[name].shape, expected):
+        # An engine checks nothing, and its graph was optimised for these shapes.
+        for name, expected in self.inputs.items():
+            if not expected.accepts(inputs[name].shape):
                 raise InvalidRequestError(
                     f"input {name!r} has shape {inputs[name].shape}, "
-                    f"but the model expects {expected}."
+                    f"but the model expects {expected.shape}."
                 )
         try:
-            outputs = self._run(inputs, timeout)
-        except tf.errors.OpError as error:
+            return self.engine(self.name, inputs, timeout)
+        except EngineError as error:
             raise RequestError.from_tf(error) from None
-        return dict(zip(self.output_shapes, outputs))
-
-    def _run(self, inputs: Mapping[str, np.ndarray], timeout: float | None) -> list[np.ndarray]:
-        arrays = [inputs[name] for name in self.shapes]
-        if self._batched:
-            return self._batched(arrays, timeout)
-        size, start = _size(inputs), time.perf_counter()
-        quick = size <= self._quick_size
-        outputs = self._alone.in_this_thread(arrays) if quick else self._alone(arrays, timeout)
-        seconds = time.perf_counter() - start
-        if quick and seconds > _SLOW_SECONDS:
-            self._quick_size = -1
-        elif self._predictable and seconds < _QUICK_SECONDS:
-            self._quick_size = max(self._quick_size, size)
-        return outputs
 
 
 class Servable:
-    """A loaded SavedModel. Its memory is freed when the last request lets go of it."""
+    """A version that has answered its warm-up requests.
 
-    def __init__(
-        self,
-        path: Path,
-        batching: Batching | None = None,
-        session_config: tf.compat.v1.ConfigProto | None = None,
-        *,
-        trust_unmarked: bool = False,
-    ) -> None:
-        self.path = path
-        with explain_load_errors(path):
-            session, meta_graph = load_session(path, session_config)
-            self.signature_defs = {
-                name: type(definition).FromString(definition.SerializeToString())
-                for name, definition in meta_graph.signature_def.items()
-            }  # Copied, or they would keep the whole graph's message alive.
-            predictable = _UNPREDICTABLE_OPS.isdisjoint(
-                node.op for node in all_nodes(meta_graph.graph_def)
-            )
-            self.endpoints = {
-                name: Endpoint(name, definition, session, predictable)
-                for name, definition in self.signature_defs.items()
-                if _is_dense(definition)
-            }
-            reasons = row_facts.read(meta_graph, trust_unmarked=trust_unmarked)
-            for name, endpoint in self.endpoints.items():
-                if batching and endpoint.has_rows and not reasons.get(name):
-                    endpoint.batch(meta_graph.graph_def, batching)
-                elif batching and endpoint.has_rows and not name.startswith(DRY_RUN_PREFIX):
-                    _log.info("Not batching '%s' of '%s': %s", name, path, reasons[name])
-        if not self.endpoints:
-            raise ModelError(f"'{path}' has no signature to serve. Save it with at least one.")
+    `batching` is the server's setting, unless `options` asks for each version's own.
+    """
+
+    def __init__(self, path: Path, options: ServerOptions, batching: Batching | None) -> None:
+        if options.enable_per_model_batching_parameters:
+            own = path / BATCHING_FILE
+            batching = read_batching(own) if own.exists() else None
+        config = tf.compat.v1.ConfigProto(
+            allow_soft_placement=True,
+            intra_op_parallelism_threads=options.tensorflow_intra_op_parallelism,
+            inter_op_parallelism_threads=options.tensorflow_inter_op_parallelism,
+        )
+        session = SessionEngine(path, config, batching, trust_unmarked=options.batch_without_proof)
+        self.path, self.definitions = path, session.definitions
+        self.endpoints = {
+            name: Endpoint(name, self.definitions[name], session) for name in session.signatures
+        }
+        if options.enable_model_warmup and (path / WARMUP_FILE).exists():
+            self._warm_up(session)
 
     def endpoint(self, name: str, if_missing: StatusCode) -> Endpoint:
         """The signature that a request names. REST and gRPC differ in their code for none."""
@@ -151,23 +89,33 @@ class Servable:
             )
         return self.endpoints[name]
 
-
-def _is_dense(definition: Any) -> bool:
-    """False for sparse and ragged tensors, and for the signature that initialises the model."""
-    infos = [*definition.inputs.values(), *definition.outputs.values()]
-    return bool(definition.outputs) and all(info.name and info.dtype for info in infos)
-
-
-def _size(inputs: Mapping[str, np.ndarray]) -> int:
-    """Counts an empty array's other sizes too, since outputs may take them over."""
-    return sum(array.size or math.prod(filter(None, array.shape)) for array in inputs.values())
-
-
-def _shape(info: Any) -> tuple[int | None, ...] | None:
-    if not info.HasField("tensor_shape") or info.tensor_shape.unknown_rank:
-        return None
-    return tuple(tf.TensorShape(info.tensor_shape))
+    def _warm_up(self, session: SessionEngine) -> None:
+        try:
+            for request in _warmup_requests(self.path / WARMUP_FILE):
+                name = request.model_spec.signature_name
+                endpoint = self.endpoint(name, StatusCode.FAILED_PRECONDITION)
+                proto_tensors.decoded_size(request.inputs, endpoint.dtypes)
+                inputs = proto_tensors.decode(request.inputs)
+                # The file was written without knowing this server's largest batch.
+                if batched := session.signatures[endpoint.name].batched:
+                    inputs = {key: array[: batched.max_rows] for key, array in inputs.items()}
+                endpoint(inputs)
+        except RequestError as error:
+            raise ModelError(f"'{self.path}' fails its warm-up: {error}") from error
 
 
-def _fits(shape: tuple[int, ...], expected: tuple[int | None, ...]) -> bool:
-    return len(shape) == len(expected) and all(e in (None, s) for s, e in zip(shape, expected))
+def _warmup_requests(file: Path) -> Iterator[PredictRequest]:
+    try:
+        for count, record in enumerate(tf.data.TFRecordDataset(str(file)), start=1):
+            if count > MAX_WARMUP_RECORDS:
+                raise ModelError(f"'{file}' has more than {MAX_WARMUP_RECORDS} records.")
+            log = PredictionLog.FromString(record.numpy())
+            kind = log.WhichOneof("log_type")
+            if kind == "predict_log":
+                yield log.predict_log.request
+            elif kind not in _CALLS_NOT_SERVED:
+                raise ModelError(f"record {count} of '{file}' is not a predict_log.")
+    except (tf.errors.OpError, DecodeError) as error:
+        raise ModelError(
+            f"the warm-up file '{file}' is corrupt. Export the model again."
+        ) from error

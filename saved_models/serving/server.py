@@ -7,9 +7,8 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Self
 
 import grpc
 import uvicorn
@@ -33,11 +32,19 @@ _KEEP_ALIVE_SECONDS = 650
 _THREADS_WITH_BATCHING = 256
 
 
-class Server:
+class Server(contextlib.AbstractContextManager["Server"]):
     """Serves from its creation, when every model has loaded, until `close`.
 
     Attributes:
       port, rest_api_port: the ports in use, or 0 for one that is off.
+
+    Raises:
+      ConfigError: a configuration file cannot be used, or a port is taken.
+      ModelError: a version cannot be loaded, or fails its warm-up.
+
+    Example:
+      with Server(ServerOptions(model_base_path="models/classifier", port=ANY_PORT)) as server:
+          channel = grpc.insecure_channel(f"127.0.0.1:{server.port}")
     """
 
     def __init__(self, options: ServerOptions) -> None:
@@ -53,77 +60,71 @@ class Server:
             stack.callback(self._service.models.update, [])
             if errors := self._service.models.update(configs):
                 raise errors[0]
-            stack.enter_context(self._polling(configs))
-            self.rest_api_port = options.rest_api_port and stack.enter_context(self._rest())
-            self.port = options.port and stack.enter_context(self._grpc())
+            self._start_thread(stack, lambda: self._poll(configs))
+            self.rest_api_port = self._start_rest(stack) if options.rest_api_port else 0
+            self.port = self._start_grpc(stack) if options.port else 0
+            stack.callback(self._stop_threads)  # so that REST drains while gRPC does
             self._stack = stack.pop_all()
 
     def close(self) -> None:
         """Stops taking requests, and returns when those already taken are answered."""
-        self._stopping.set()
-        if self._http:
-            self._http.should_exit = True
         self._stack.close()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    @contextlib.contextmanager
-    def _rest(self) -> Iterator[int]:
-        with ThreadPoolExecutor(self._threads) as workers:
-            config = uvicorn.Config(
-                RestApi(self._service, workers),
-                http=_HttpWithBoundedHeaders,
-                interface="asgi3",
-                ws="none",
-                lifespan="off",
-                log_config=None,
-                log_level="warning",
-                access_log=False,
-                proxy_headers=False,
-                server_header=False,
-                timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-                timeout_graceful_shutdown=_DRAIN_SECONDS,
-            )
-            listener = self._listen("rest_api_port", self._options.rest_api_port)
-            port = listener.getsockname()[1]
-            self._http = http = uvicorn.Server(config)
-            thread = threading.Thread(target=http.run, args=([listener],), daemon=True)
-            thread.start()
-            _log.info("REST is at http://%s/v1/models/", self._address(port))
-            try:
-                yield port
-            finally:
-                http.should_exit = True
-                thread.join()
+    def _start_thread(self, stack: contextlib.ExitStack, run: Callable[[], None]) -> None:
+        thread = threading.Thread(target=run, daemon=True)
+        thread.start()
+        stack.callback(thread.join)
+        stack.callback(self._stop_threads)
 
-    @contextlib.contextmanager
-    def _grpc(self) -> Iterator[int]:
+    def _stop_threads(self) -> None:
+        self._stopping.set()
+        if self._http:
+            self._http.should_exit = True
+
+    def _start_rest(self, stack: contextlib.ExitStack) -> int:
+        config = uvicorn.Config(
+            RestApi(self._service, stack.enter_context(ThreadPoolExecutor(self._threads))),
+            http=_HttpWithBoundedHeaders,
+            interface="asgi3",
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            log_level="warning",
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=_DRAIN_SECONDS,
+        )
+        listener = self._listen("rest_api_port", self._options.rest_api_port)
+        port = listener.getsockname()[1]
+        self._http = http = uvicorn.Server(config)
+        self._start_thread(stack, lambda: http.run([listener]))
+        _log.info("REST is at http://%s/v1/models/", self._address(port))
+        return port
+
+    def _start_grpc(self, stack: contextlib.ExitStack) -> int:
         # gRPC does not say why it cannot listen, so a plain socket tries first.
-        with self._listen("port", self._options.port):
-            pass
-        with ThreadPoolExecutor(self._threads) as workers:
-            server = grpc.server(
-                workers,
-                rpc.handlers(self._service),
-                options=[
-                    ("grpc.max_receive_message_length", self._options.max_request_bytes),
-                    ("grpc.so_reuseport", 0),
-                    # Otherwise gRPC widens its window, and buffers megabytes for each queued call.
-                    ("grpc.http2.bdp_probe", 0),
-                ],
-                maximum_concurrent_rpcs=self._options.max_queued_requests,
-            )
-            port = server.add_insecure_port(self._address(max(self._options.port, 0)))
-            server.start()
-            _log.info("gRPC is at %s", self._address(port))
-            try:
-                yield port
-            finally:
-                server.stop(_DRAIN_SECONDS).wait()
+        self._listen("port", self._options.port).close()
+        server = grpc.server(
+            stack.enter_context(ThreadPoolExecutor(self._threads)),
+            rpc.handlers(self._service),
+            options=[
+                ("grpc.max_receive_message_length", self._options.max_request_bytes),
+                ("grpc.so_reuseport", 0),
+                # Otherwise gRPC widens its window, and buffers megabytes for each queued call.
+                ("grpc.http2.bdp_probe", 0),
+            ],
+            maximum_concurrent_rpcs=self._options.max_queued_requests,
+        )
+        port = server.add_insecure_port(self._address(max(self._options.port, 0)))
+        server.start()
+        stack.callback(lambda: server.stop(_DRAIN_SECONDS).wait())
+        _log.info("gRPC is at %s", self._address(port))
+        return port
 
     def _listen(self, flag: str, port: int) -> socket.socket:
         host = self._options.host
@@ -138,16 +139,6 @@ class Server:
     def _address(self, port: int) -> str:
         host = self._options.host
         return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-
-    @contextlib.contextmanager
-    def _polling(self, configs: list[ModelConfig]) -> Iterator[None]:
-        thread = threading.Thread(target=self._poll, args=(configs,), daemon=True)
-        thread.start()
-        try:
-            yield
-        finally:
-            self._stopping.set()
-            thread.join()
 
     def _poll(self, configs: list[ModelConfig]) -> None:
         disk_wait = self._options.file_system_poll_wait_seconds or math.inf

@@ -1,10 +1,9 @@
 """What REST and gRPC share: the limits on load, the metrics, and the calls that describe models."""
 
+import contextlib
 import functools
 import threading
 import time
-from types import TracebackType
-from typing import Self
 
 import prometheus_client as prometheus
 from grpc import StatusCode
@@ -14,7 +13,7 @@ from tensorflow_serving.apis.get_model_metadata_pb2 import (
 )
 from tensorflow_serving.apis.get_model_status_pb2 import GetModelStatusResponse
 
-from .models import Models, ResolvedVersion
+from .models import Models, ModelSpec
 from .options import ServerOptions
 from .status import RequestError, TooLargeError
 
@@ -51,15 +50,15 @@ class Service:
         )
         self._count, self._latency = functools.cache(count.labels), functools.cache(latency.labels)
 
-    def status(self, target: ResolvedVersion) -> GetModelStatusResponse:
+    def status(self, target: ModelSpec) -> GetModelStatusResponse:
         return GetModelStatusResponse(model_version_status=self.models.statuses(target))
 
-    def metadata(self, target: ResolvedVersion) -> GetModelMetadataResponse:
+    def metadata(self, target: ModelSpec) -> GetModelMetadataResponse:
         version, servable = self.models.find(target)
         response = GetModelMetadataResponse(
             model_spec={"name": target.name, "version": {"value": version}}
         )
-        signatures = SignatureDefMap(signature_def=servable.signature_defs)
+        signatures = SignatureDefMap(signature_def=servable.definitions)
         response.metadata[METADATA_FIELD].Pack(signatures)
         return response
 
@@ -81,7 +80,7 @@ class Service:
             self._latency(name, "predict", protocol).observe(seconds * 1e6)
 
 
-class Ticket:
+class Ticket(contextlib.AbstractContextManager["Ticket"]):
     """One prediction's share of the queue and of memory, and its deadline."""
 
     def __init__(self, service: Service, name: str, protocol: str, timeout: float) -> None:
@@ -111,12 +110,7 @@ class Ticket:
             raise RequestError(StatusCode.DEADLINE_EXCEEDED, "the request timed out in the queue.")
         return seconds
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(
-        self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._service.reserve(-self._places, -self._size)
         code = StatusCode.OK
         if error is not None:

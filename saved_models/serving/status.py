@@ -7,6 +7,7 @@ from grpc import StatusCode
 
 from jax2tf._base.errors import Error
 
+from ..runtime.engine import EngineError
 from ..store.folder import brief
 
 _MAX_MESSAGE_BYTES = 1024
@@ -34,16 +35,12 @@ class RequestError(Error):
     def __init__(self, code: StatusCode, message: str) -> None:
         cut = message.encode(errors="replace")[:_MAX_MESSAGE_BYTES]
         super().__init__(cut.decode(errors="ignore"))
-        self.code = code
+        self.code, self.http_status = code, _HTTP_STATUS.get(code, 500)
 
     @classmethod
-    def from_tf(cls, error: tf.errors.OpError) -> Self:
+    def from_tf(cls, error: EngineError | tf.errors.OpError) -> Self:
         """The same failure, without the graph's node names, which tell a client nothing."""
         return cls(_CODES[error.error_code], brief(error))
-
-    @property
-    def http_status(self) -> int:
-        return _HTTP_STATUS.get(self.code, 500)
 
 
 class InvalidRequestError(RequestError):
@@ -61,7 +58,4 @@ class TooLargeError(RequestError):
             StatusCode.RESOURCE_EXHAUSTED,
             f"{cause}. Send less at once, or raise the server's --max_request_bytes.",
         )
-
-    @property
-    def http_status(self) -> int:
-        return 413
+        self.http_status = 413

@@ -1,13 +1,12 @@
-"""The shell commands that serve a model and query it. Needs no JAX."""
+"""The shell commands that serve a model and query it."""
 
 import base64
-import dataclasses
 import json
 import re
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,23 +23,14 @@ _IMAGE = "tensorflow/serving:2.19.1"
 _MAX_BODY_LENGTH = 400
 
 
-@dataclasses.dataclass(frozen=True)
-class Tensor:
-    """A dtype's name and a shape. None is a size, or a rank, that is left open."""
-
-    dtype: str
-    shape: tuple[int | None, ...] | None
-
-    def __str__(self) -> str:
-        sizes = "..." if self.shape is None else ", ".join(map(str, self.shape))
-        return f"{self.dtype}[{sizes}]"
-
-
-@dataclasses.dataclass(frozen=True)
-class Request:
+class Request(NamedTuple):
     signature: str
-    inputs: Mapping[str, Tensor]
-    example: NamedArrays | None
+    inputs: NamedArrays
+
+    def body(self) -> str:
+        """The request in the JSON of the REST API."""
+        head = {} if self.signature == DEFAULT_SIGNATURE else {"signature_name": self.signature}
+        return json.dumps({**head, "inputs": {name: _json(x) for name, x in self.inputs.items()}})
 
 
 def commands(
@@ -70,7 +60,7 @@ def commands(
         "docker": shlex.join([*docker, *flags]),
     }
     if request:
-        result["curl"] = _curl(f"http://localhost:{_REST_PORT}/v1/models/{name}:predict", request)
+        result["curl"] = _curl(folder, name, request)
     return result
 
 
@@ -86,29 +76,13 @@ def _mount(source: Path, target: str) -> str:
     return f"type=bind,{field},target={target},readonly"
 
 
-def _curl(url: str, request: Request) -> str:
-    """Sends the stored example if it is short, and else ones of its shapes."""
-    head = {} if request.signature == DEFAULT_SIGNATURE else {"signature_name": request.signature}
-    example = request.example
-    if example and sum(array.size for array in example.values()) < _MAX_BODY_LENGTH:
-        body = json.dumps({**head, "inputs": {name: _json(x) for name, x in example.items()}})
-        if len(body) <= _MAX_BODY_LENGTH:
-            return shlex.join(["curl", "-d", body, url])
-    values = []
-    for name, tensor in request.inputs.items():
-        shape = example[name].shape if example else [size or 1 for size in tensor.shape or ()]
-        value = {"bool": "True", "string": _FILE}.get(tensor.dtype, "1")
-        for size in reversed(shape):
-            value = f"[{value}]" if size == 1 else f"[{value}] * {size}"
-        values.append(f"{json.dumps(name)}: {value}")
-    fields = [f"{json.dumps(key)}: {json.dumps(text)}" for key, text in head.items()]
-    body = "{" + ", ".join([*fields, '"inputs": {' + ", ".join(values) + "}"]) + "}"
-    imports = "base64, json, sys" if _FILE in body else "json"
-    script = ["python3", "-c", f"import {imports}; print(json.dumps({body}))"]
-    return f"{shlex.join(script + ['FILE'] * (_FILE in body))} | curl -d @- {url}"
-
-
-_FILE = '{"b64": base64.b64encode(open(sys.argv[1], "rb").read()).decode()}'
+def _curl(folder: Path, name: str, request: Request) -> str:
+    """A short request is in the line itself, and a long one is piped in."""
+    url = f"http://localhost:{_REST_PORT}/v1/models/{name}:predict"
+    is_small = sum(array.size for array in request.inputs.values()) < _MAX_BODY_LENGTH
+    if is_small and len(body := request.body()) <= _MAX_BODY_LENGTH:
+        return shlex.join(["curl", "-d", body, url])
+    return f"jax2tf inspect {shlex.quote(str(folder))} --request | curl -d @- {url}"
 
 
 def _json(array: np.ndarray) -> Any:

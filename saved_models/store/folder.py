@@ -1,24 +1,20 @@
-"""Reading a SavedModel's folder, and saying what is wrong with one. Needs no JAX."""
+"""Reading a SavedModel's folder, and saying what is wrong with one."""
 
 import contextlib
-import dataclasses
-import json
 import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import tensorflow as tf
 from google.protobuf import message, text_format
-from tensorflow.core.protobuf import saved_model_pb2
+from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 from jax2tf._base.errors import ModelError
 from jax2tf._base.types import StrPath
 
-# Raise it when a reader of the present format would misread the new one.
-FORMAT_VERSION = 2
-METADATA_FILE = "assets.extra/jax2tf.json"
+from .metadata import read_metadata
+
 GRAPH_FILES = ("saved_model.pb", "saved_model.pbtxt")
 DEFAULT_SIGNATURE = tf.saved_model.DEFAULT_SERVING_SIGNATURE_DEF_KEY
 # A stateful signature has a twin under this prefix that changes nothing, for warm-up.
@@ -27,30 +23,6 @@ XLA_OP = "XlaCallModule"
 PYTHON_OPS = frozenset({"EagerPyFunc", "PyFunc", "PyFuncStateless"})
 # The checkpoint's last entry, so reading it shows a truncated file without reading the weights.
 _OBJECT_GRAPH_KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
-
-
-@dataclasses.dataclass(frozen=True)
-class SignatureMetadata:
-    inputs: list[str]  # in the order of the function's flattened arguments
-    outputs: list[str]
-    stateful: bool
-    largest_error: float | None  # None if no output was compared
-
-
-@dataclasses.dataclass(frozen=True)
-class Metadata:
-    """What `save` knows about a model that the graph does not tell."""
-
-    backend: str
-    reason: str
-    precision: str | None
-    trainable: bool
-    min_tf_version: str
-    batch_buckets: list[int]
-    versions: dict[str, str]
-    signatures: dict[str, SignatureMetadata]
-    warnings: list[str]
-    format_version: int = FORMAT_VERSION
 
 
 def local_path(path: StrPath) -> Path:
@@ -87,7 +59,7 @@ def versions(base_path: StrPath) -> dict[int, Path]:
     return dict(sorted({int(c.name): c for c in children if is_version(c)}.items()))
 
 
-def check_folder(path: StrPath, *, read_weights: bool = False) -> saved_model_pb2.SavedModel:
+def check_folder(path: StrPath, *, read_weights: bool = False) -> SavedModel:
     """Returns the parsed graph file, or raises a ModelError that says why `path` can't be loaded.
 
     Damage in the middle of the weights shows only with `read_weights`, or when they are restored.
@@ -111,7 +83,7 @@ def explain_load_errors(path: StrPath) -> Iterator[None]:
     check_folder(path)
     try:
         yield
-    except (tf.errors.OpError, OSError, RuntimeError, ValueError, LookupError) as error:
+    except (tf.errors.OpError, OSError, RuntimeError, ValueError, TypeError, LookupError) as error:
         check_folder(path, read_weights=True)
         raise ModelError(f"TensorFlow cannot load '{path}': {brief(error)}") from error
 
@@ -124,61 +96,6 @@ def brief(error: BaseException) -> str:
     if "Graph execution error" in text:
         lines = lines[-1:]
     return " ".join(" ".join(lines).split())[:500] or type(error).__name__
-
-
-def read_metadata(path: StrPath) -> Metadata | None:
-    """The metadata that `save` wrote, or None for a model from elsewhere."""
-    file = Path(path, METADATA_FILE)
-    if not file.exists():
-        return None
-    try:
-        fields = json.loads(file.read_bytes())
-        if fields["format_version"] == 1:
-            fields = _from_format_1(fields)
-        if fields["format_version"] <= FORMAT_VERSION:
-            signatures = {
-                name: _from_fields(SignatureMetadata, entry)
-                for name, entry in fields["signatures"].items()
-            }
-            return _from_fields(Metadata, fields | {"signatures": signatures})
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-        raise ModelError(f"'{file}' is truncated or corrupt ({error!r:.200}).") from None
-    raise ModelError(
-        f"'{path}' was written by a newer jax2tf: its metadata has format version "
-        f"{fields['format_version']}, and this release reads up to {FORMAT_VERSION}. "
-        "Upgrade jax2tf."
-    )
-
-
-def _from_format_1(fields: dict[str, Any]) -> dict[str, Any]:
-    """Its `rows_independent` came from samples, and is dropped."""
-    warnings = []
-    for name, facts in fields["signatures"].items():
-        warnings += [sensitive_warning(name, output) for output in facts["sensitive_outputs"]]
-        if facts["largest_error"] is None:
-            warnings.append(
-                f"signature '{name}' draws random numbers in TensorFlow, so only the shapes and "
-                "dtypes of its outputs were compared with JAX."
-            )
-    return fields | {"warnings": warnings, "format_version": 2}
-
-
-def sensitive_warning(signature: str, output: str) -> str:
-    return (
-        f"output '{output}' of signature '{signature}' differs from JAX, but only where JAX's own "
-        "value turns on rounding, or on the sign or order of eigenvectors."
-    )
-
-
-def write_metadata(path: Path, metadata: Metadata) -> None:
-    file = path / METADATA_FILE
-    file.parent.mkdir(exist_ok=True)
-    file.write_text(json.dumps(dataclasses.asdict(metadata), indent=2) + "\n")
-
-
-def _from_fields(cls: Any, fields: dict[str, Any]) -> Any:
-    """Ignores unknown fields, so that later releases can add some within one format version."""
-    return cls(**{field.name: fields[field.name] for field in dataclasses.fields(cls)})
 
 
 def _check_layout(folder: Path) -> None:
@@ -196,9 +113,9 @@ def _check_layout(folder: Path) -> None:
     raise ModelError(f"'{folder}' is not a SavedModel: saved_model.pb is missing.")
 
 
-def _read_graph(folder: Path) -> saved_model_pb2.SavedModel:
+def _read_graph(folder: Path) -> SavedModel:
     file = next(folder / name for name in GRAPH_FILES if (folder / name).is_file())
-    model = saved_model_pb2.SavedModel()
+    model = SavedModel()
     with contextlib.suppress(message.DecodeError, text_format.ParseError, UnicodeDecodeError):
         if file.suffix == ".pb":
             model.ParseFromString(file.read_bytes())
@@ -209,14 +126,14 @@ def _read_graph(folder: Path) -> saved_model_pb2.SavedModel:
     raise ModelError(f"'{file}' is truncated or corrupt. Copy or export the model again.")
 
 
-def _check_assets(folder: Path, model: saved_model_pb2.SavedModel) -> None:
+def _check_assets(folder: Path, model: SavedModel) -> None:
     for graph in model.meta_graphs:
         for asset in graph.asset_file_def:
             if not (folder / "assets" / asset.filename).exists():
                 raise ModelError(f"'{folder}' is incomplete: assets/{asset.filename} is missing.")
 
 
-def _has_checkpoint(graph: Any) -> bool:
+def _has_checkpoint(graph: tf.compat.v1.MetaGraphDef) -> bool:
     return graph.HasField("object_graph_def") or any(
         node.op in ("VarHandleOp", "VariableV2") for node in graph.graph_def.node
     )

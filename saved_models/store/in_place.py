@@ -4,6 +4,7 @@ import contextlib
 import errno
 import os
 import shutil
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 import filelock
@@ -23,13 +24,21 @@ _LEASE_SECONDS = 30.0
 _WAIT_SECONDS = 120.0
 
 
-def move_file(source: Path, target: Path) -> None:
+@contextlib.contextmanager
+def ignoring(codes: Collection[int]) -> Iterator[None]:
+    """Leaves the block on an OSError with one of these numbers."""
     try:
-        source.replace(target)
+        yield
     except OSError as error:
-        if error.errno not in UNSUPPORTED:
+        if error.errno not in codes:
             raise
-        shutil.copyfile(source, target, follow_symlinks=False)
+
+
+def move_file(source: Path, target: Path) -> None:
+    with ignoring(UNSUPPORTED):
+        source.replace(target)
+        return
+    shutil.copyfile(source, target, follow_symlinks=False)
 
 
 def fill(draft: Path, target: Path) -> None:

@@ -1,4 +1,4 @@
-"""What a SavedModel takes, gives and needs, as `save` and `inspect` report it. Needs no JAX."""
+"""What a SavedModel takes, gives and needs, as `save` and `inspect` report it."""
 
 import dataclasses
 import math
@@ -11,19 +11,13 @@ import tensorflow as tf
 from jax2tf._base.errors import ModelError
 from jax2tf._base.types import StrPath
 
-from . import commands as _commands
 from . import row_facts
-from .commands import Tensor
-from .folder import (
-    DEFAULT_SIGNATURE,
-    DRY_RUN_PREFIX,
-    Metadata,
-    check_folder,
-    local_path,
-    read_metadata,
-)
-from .records import BATCHING_FILE, EXAMPLES_FILE, example_inputs
+from .commands import BATCHING_FLAGS, XLA_FLAG, Request, commands
+from .folder import DEFAULT_SIGNATURE, DRY_RUN_PREFIX, check_folder, local_path
+from .metadata import Metadata, read_metadata
+from .records import BATCHING_FILE, sample_inputs
 from .requirements import has_xla_module, needs_xla, newer_demand
+from .tensors import Tensor, described
 
 _REST_DTYPES = {
     *("float32", "float64", "int8", "int16", "int32", "int64", "uint8", "uint32", "uint64"),
@@ -66,16 +60,16 @@ class Report:
     min_tf_version: str
     serving_flags: list[str]
     warnings: list[str]
-    request: _commands.Request | None = dataclasses.field(repr=False)
+    request: Request | None = dataclasses.field(repr=False)
 
     @property
     def needs_xla(self) -> bool:
-        return _commands.XLA_FLAG in self.serving_flags
+        return XLA_FLAG in self.serving_flags
 
     @property
     def commands(self) -> dict[str, str]:
         """Shell commands that serve the model and query it."""
-        return _commands.commands(self.path, self.serving_flags, self.min_tf_version, self.request)
+        return commands(self.path, self.serving_flags, self.min_tf_version, self.request)
 
     def to_json(self) -> dict[str, Any]:
         fields = dataclasses.asdict(dataclasses.replace(self, request=None))
@@ -85,62 +79,76 @@ class Report:
     def __str__(self) -> str:
         count = sum(math.prod(size or 0 for size in w.shape or ()) for w in self.weights.values())
         kind = "trainable" if self.trainable else "for inference"
-        facts = [
-            ("Back end", f"{self.backend} ({self.reason})"),
-            ("Size", readable_size(self.size)),
-            ("Weights", f"{count:,} values in {len(self.weights)} variables, {kind}"),
-            ("TensorFlow", f"{self.min_tf_version} or newer"),
-        ]
+        facts = {
+            "Back end": f"{self.backend} ({self.reason})",
+            "Size": readable_size(self.size),
+            "Weights": f"{count:,} values in {len(self.weights)} variables, {kind}",
+            "TensorFlow": f"{self.min_tf_version} or newer",
+        }
         if self.largest_error is not None:
             precision = f", in {self.precision}" if self.precision else ""
-            facts.append(("Largest error", f"{self.largest_error:.2g} against JAX{precision}"))
-        lines = [f"SavedModel {self.path}", *(f"  {name + ':':15}{text}" for name, text in facts)]
+            facts["Largest error"] = f"{self.largest_error:.2g} against JAX{precision}"
+        lines = [f"SavedModel {self.path}", *fact_lines(facts)]
         for name, signature in self.signatures.items():
             state = " (each call changes its state)" if signature.stateful else ""
-            lines.append(f"Signature {name}{state}")
-            lines += [f"  input   {key}: {tensor}" for key, tensor in signature.inputs.items()]
-            lines += [f"  output  {key}: {tensor}" for key, tensor in signature.outputs.items()]
+            lines += [
+                f"Signature {name}{state}",
+                *tensor_lines(signature.inputs, signature.outputs),
+            ]
             if signature.why_not_batched:
                 lines.append(f"  requests must not share a batch: {signature.why_not_batched}")
         servers = self.commands
         query = servers.pop("curl", None)
         lines += ["Serve it with one of", *(f"  {command}" for command in servers.values())]
-        lines += ["Query it with", f"  {query}"] if query else []
+        if query:
+            lines += ["Query it with", f"  {query}"]
         return "\n".join([*lines, *(f"Warning: {text}" for text in self.warnings)])
 
 
 def inspect(path: StrPath) -> Report:
-    """Describes any SavedModel, without loading its weights."""
+    """Describes any SavedModel, without loading its weights.
+
+    Args:
+      path: the model's folder.
+
+    Raises:
+      ModelError: the folder is no SavedModel that a server can load, or it is damaged.
+
+    Example:
+      print(inspect("models/classifier/1").commands["docker"])
+    """
     folder = local_path(path)
     graphs = check_folder(folder).meta_graphs
     graph = next((g for g in graphs if tf.saved_model.SERVING in g.meta_info_def.tags), None)
     if graph is None:
         raise ModelError(f"'{folder}' has no graph with the tag 'serve', so no server can load it.")
-    metadata = read_metadata(folder)
+    weights, trainable = _weights(graph)
+    stored = read_metadata(folder)
+    metadata = stored or _from_elsewhere(graph, trainable)
     signatures = dict(_signatures(graph, metadata))
-    flags = [_commands.XLA_FLAG] if needs_xla(graph.graph_def) else []
+    flags = [XLA_FLAG] if needs_xla(graph.graph_def) else []
     may_batch = not any(signature.why_not_batched for signature in signatures.values())
     if may_batch and (folder / BATCHING_FILE).exists():
-        flags += _commands.BATCHING_FLAGS
-    errors = [s.largest_error for s in metadata.signatures.values()] if metadata else []
-    weights, trainable = _weights(graph)
-    written_by = ".".join(graph.meta_info_def.tensorflow_version.split(".")[:2])
-    release = metadata.min_tf_version if metadata else written_by
-    warnings = list(_warnings(signatures, metadata))
-    if metadata and (demand := newer_demand(graph.graph_def, release)):
+        flags += BATCHING_FLAGS
+    errors = [signature.largest_error for signature in metadata.signatures.values()]
+    release, warnings = metadata.min_tf_version, [*_rest_warnings(signatures), *metadata.warnings]
+    if metadata.batch_buckets and not may_batch:
+        warnings.append(
+            "batch_buckets was accepted on samples, without a proof. Save the model again."
+        )
+    if stored and (demand := newer_demand(graph.graph_def, release)):
         release, op = demand
         warnings.append(f"the model needs TensorFlow {release} or newer for its {op} op.")
-    foreign_backend = "xla" if has_xla_module(graph.graph_def) else "tf"
     return Report(
         path=folder,
-        backend=metadata.backend if metadata else foreign_backend,
-        reason=metadata.reason if metadata else "it was not written by jax2tf.save",
+        backend=metadata.backend,
+        reason=metadata.reason,
         signatures=signatures,
         weights=weights,
         size=sum(file.stat().st_size for file in folder.rglob("*") if file.is_file()),
         largest_error=max((error for error in errors if error is not None), default=None),
-        precision=metadata.precision if metadata else None,
-        trainable=metadata.trainable if metadata else trainable,
+        precision=metadata.precision,
+        trainable=metadata.trainable,
         min_tf_version=release,
         serving_flags=flags,
         warnings=warnings,
@@ -148,36 +156,45 @@ def inspect(path: StrPath) -> Report:
     )
 
 
-def _signatures(graph: Any, metadata: Metadata | None) -> Iterator[tuple[str, SignatureReport]]:
-    known = metadata.signatures if metadata else {}
-    reasons = row_facts.read(graph)
+def _from_elsewhere(graph: tf.compat.v1.MetaGraphDef, trainable: bool) -> Metadata:
+    """What the graph itself tells about a model that `save` did not write."""
+    return Metadata(
+        backend="xla" if has_xla_module(graph.graph_def) else "tf",
+        reason="it was not written by jax2tf.save",
+        precision=None,
+        trainable=trainable,
+        min_tf_version=".".join(graph.meta_info_def.tensorflow_version.split(".")[:2]),
+        batch_buckets=[],
+        versions={},
+        signatures={},
+        warnings=[],
+    )
+
+
+def _signatures(
+    graph: tf.compat.v1.MetaGraphDef, metadata: Metadata
+) -> Iterator[tuple[str, SignatureReport]]:
+    known, reasons = metadata.signatures, row_facts.read(graph)
     for name, definition in sorted(graph.signature_def.items()):
         if name.startswith(("__", DRY_RUN_PREFIX)) and name not in known:
             continue
-        inputs, outputs = _tensors(definition.inputs), _tensors(definition.outputs)
+        inputs, outputs = described(definition.inputs), described(definition.outputs)
         independent = reasons[name] is None if reasons else None
         stateful = known[name].stateful if name in known else None
         yield name, SignatureReport(inputs, outputs, independent, stateful, reasons.get(name))
 
 
-def _tensors(infos: Mapping[str, Any]) -> dict[str, Tensor]:
-    return {name: _tensor(info.dtype, info.tensor_shape) for name, info in sorted(infos.items())}
-
-
-def _tensor(dtype: int, shape: Any) -> Tensor:
-    sizes = None if shape.unknown_rank else tuple(tf.TensorShape(shape))
-    return Tensor(tf.as_dtype(dtype).name if dtype else "composite", sizes)
-
-
-def _weights(graph: Any) -> tuple[dict[str, Tensor], bool]:
+def _weights(graph: tf.compat.v1.MetaGraphDef) -> tuple[dict[str, Tensor], bool]:
     """The variables by name, and whether any is trainable."""
     variables = [
         node.variable for node in graph.object_graph_def.nodes if node.HasField("variable")
     ]
-    entries = [(variable.name, _tensor(variable.dtype, variable.shape)) for variable in variables]
+    entries = [
+        (variable.name, Tensor.from_proto(variable.dtype, variable.shape)) for variable in variables
+    ]
     if not graph.HasField("object_graph_def"):  # TensorFlow 1
         entries = [
-            (node.name, _tensor(node.attr["dtype"].type, node.attr["shape"].shape))
+            (node.name, Tensor.from_proto(node.attr["dtype"].type, node.attr["shape"].shape))
             for node in graph.graph_def.node
             if node.op in ("VarHandleOp", "VariableV2")
         ]
@@ -187,35 +204,34 @@ def _weights(graph: Any) -> tuple[dict[str, Tensor], bool]:
     return weights, any(variable.trainable for variable in variables)
 
 
-def _warnings(
-    signatures: Mapping[str, SignatureReport], metadata: Metadata | None
-) -> Iterator[str]:
-    for name, signature in signatures.items():
-        for key, tensor in (*signature.inputs.items(), *signature.outputs.items()):
-            if tensor.dtype not in _REST_DTYPES:
-                yield (
-                    f"'{key}' of signature '{name}' is {tensor.dtype}, which REST cannot carry. "
-                    "Use gRPC, or cast it in preprocess or postprocess."
-                )
-    if metadata:
-        yield from metadata.warnings
-        if metadata.batch_buckets and any(s.why_not_batched for s in signatures.values()):
-            yield "batch_buckets was accepted on samples, without a proof. Save the model again."
+def _rest_warnings(signatures: Mapping[str, SignatureReport]) -> list[str]:
+    return [
+        f"'{key}' of signature '{name}' is {tensor.dtype}, which REST cannot carry. "
+        "Use gRPC, or cast it in preprocess or postprocess."
+        for name, signature in signatures.items()
+        for key, tensor in (*signature.inputs.items(), *signature.outputs.items())
+        if tensor.dtype not in _REST_DTYPES
+    ]
 
 
-def _request(folder: Path, signatures: Mapping[str, SignatureReport]) -> _commands.Request | None:
-    """A request for the main signature, if REST can carry one."""
+def _request(folder: Path, signatures: Mapping[str, SignatureReport]) -> Request | None:
+    """The smallest request for the main signature, if REST can carry one."""
     name = DEFAULT_SIGNATURE if DEFAULT_SIGNATURE in signatures else min(signatures, default=None)
-    if name is None:
+    if name is None or not signatures[name].inputs or _rest_warnings({name: signatures[name]}):
         return None
-    inputs, outputs = signatures[name].inputs, signatures[name].outputs
-    if not inputs or any(
-        t.dtype not in _REST_DTYPES for t in (*inputs.values(), *outputs.values())
-    ):
-        return None
-    examples = example_inputs(folder).get(name, []) if (folder / EXAMPLES_FILE).exists() else []
-    smallest = min(examples, key=lambda x: sum(a.size for a in x.values()), default=None)
-    return _commands.Request(name, inputs, smallest)
+    requests = sample_inputs(folder, name, signatures[name].inputs)
+    return Request(name, min(requests, key=lambda inputs: sum(x.size for x in inputs.values())))
+
+
+def fact_lines(facts: Mapping[str, str]) -> list[str]:
+    return [f"  {name + ':':15}{text}" for name, text in facts.items() if text]
+
+
+def tensor_lines(inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor]) -> list[str]:
+    return [
+        *(f"  input   {name}: {tensor}" for name, tensor in inputs.items()),
+        *(f"  output  {name}: {tensor}" for name, tensor in outputs.items()),
+    ]
 
 
 def readable_size(size: float) -> str:

@@ -15,6 +15,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Literal
 
 import filelock
 import tensorflow as tf
@@ -25,7 +26,7 @@ from jax2tf._base.types import StrPath
 from . import in_place, user_files
 from .folder import brief, is_saved_model, is_version, local_path, versions
 
-type Version = int | str | None
+type Version = int | Literal["next"] | None
 
 _STAGING_PREFIX = ".jax2tf-staging-"
 _OCCUPIED = (errno.ENOTEMPTY, errno.EEXIST)
@@ -133,17 +134,13 @@ def _free_version(base: Path, version: Version) -> int:
 def _add_version(draft: Path, base: Path, version: Version) -> str:
     while True:
         target = base / str(_free_version(base, version))
-        try:
-            if _rename_if_free(draft, target):
-                return target.name
-        except OSError as error:
-            if error.errno not in in_place.UNSUPPORTED:
-                raise
-            if _fill_if_free(draft, target):
-                return target.name
+        if _move_if_free(draft, target):
+            return target.name
 
 
-def _fill_if_free(draft: Path, target: Path) -> bool:
+def _move_if_free(draft: Path, target: Path) -> bool:
+    with in_place.ignoring(in_place.UNSUPPORTED):
+        return _rename_if_free(draft, target)
     try:
         target.mkdir()
     except FileExistsError:
@@ -219,13 +216,10 @@ def _swap(draft: Path, target: Path) -> Path | None:
 
 
 def _rename_if_free(draft: Path, target: Path) -> bool:
-    try:
+    with in_place.ignoring(_OCCUPIED):
         draft.rename(target)
-    except OSError as error:
-        if error.errno not in _OCCUPIED:
-            raise
-        return False
-    return True
+        return True
+    return False
 
 
 def _exchange(first: Path, second: Path) -> bool:
@@ -295,17 +289,13 @@ def _remove(folder: Path) -> None:
 def _flush(*paths: Path) -> None:
     """Without this, a power cut soon after the rename could leave empty files under the name."""
     for path in paths:
-        is_folder = path.is_dir()
-        try:
-            descriptor = os.open(path, os.O_RDONLY if is_folder else os.O_RDWR)
+        # Windows cannot open a folder, and some mounts flush no folders, or nothing at all.
+        with in_place.ignoring({*in_place.UNSUPPORTED, errno.EACCES}):
+            descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
             try:
                 os.fsync(descriptor)
             finally:
                 os.close(descriptor)
-        except OSError as error:
-            # Windows cannot open a folder, and some mounts flush no folders, or nothing at all.
-            if error.errno not in in_place.UNSUPPORTED and not isinstance(error, PermissionError):
-                raise
 
 
 @contextlib.contextmanager

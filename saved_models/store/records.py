@@ -1,6 +1,7 @@
 """The files beside the graph: stored examples, and TF Serving's warm-up and batching settings."""
 
-from collections.abc import Iterable, Sequence
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -11,14 +12,31 @@ from tensorflow.core.framework import tensor_pb2
 from jax2tf._base.errors import ModelError
 from jax2tf._base.types import NamedArrays, StrPath
 
-from ..verify.compare import Case
+from .tensors import Tensor, to_array
 
 EXAMPLES_FILE = "assets.extra/jax2tf_examples"
 WARMUP_FILE = "assets.extra/tf_serving_warmup_requests"
 BATCHING_FILE = "batching_params.pbtxt"
 # TF Serving refuses to load a model that has more.
-_MAX_WARMUP_RECORDS = 1000
+MAX_WARMUP_RECORDS = 1000
 _ARRAY_FIELDS = ("inputs", "expected", "slack")
+
+
+@dataclasses.dataclass
+class Case:
+    """One request, and what JAX answers."""
+
+    signature: str
+    inputs: NamedArrays
+    expected: NamedArrays
+    # For each output, relative to an element plus the output's typical size.
+    tolerances: dict[str, float]
+    # The further, absolute error allowed. A discrete value that differs is off by 1.
+    slack: NamedArrays = dataclasses.field(default_factory=dict)
+
+    def is_free(self, name: str) -> bool:
+        """Whether any value of this output is accepted."""
+        return name in self.slack and bool(np.isinf(self.slack[name]).all())
 
 
 def write_cases(path: Path, cases: Iterable[Case]) -> None:
@@ -35,7 +53,7 @@ def write_cases(path: Path, cases: Iterable[Case]) -> None:
                 features[f"{field}/{name}"].bytes_list.value.append(_serialize(array))
         return example.SerializeToString(deterministic=True)
 
-    _write_records(path / EXAMPLES_FILE, map(encode, cases))
+    _write_records(path / EXAMPLES_FILE, [encode(case) for case in cases])
 
 
 def read_cases(path: StrPath) -> list[Case]:
@@ -63,11 +81,17 @@ def example_inputs(path: StrPath) -> dict[str, list[NamedArrays]]:
     return requests
 
 
+def sample_inputs(path: Path, signature: str, inputs: Mapping[str, Tensor]) -> list[NamedArrays]:
+    """The signature's stored requests, or else one that holds ones."""
+    stored = example_inputs(path) if (path / EXAMPLES_FILE).exists() else {}
+    return stored.get(signature) or [{name: tensor.ones() for name, tensor in inputs.items()}]
+
+
 def write_warmup(path: Path, requests: Iterable[tuple[str, NamedArrays]]) -> None:
     """Writes a PredictionLog for each distinct signature and set of input shapes."""
     distinct = {(name, *(a.shape for a in inputs.values())): inputs for name, inputs in requests}
     logs = [_prediction_log(str(key[0]), inputs) for key, inputs in distinct.items()]
-    _write_records(path / WARMUP_FILE, logs[:_MAX_WARMUP_RECORDS])
+    _write_records(path / WARMUP_FILE, logs[:MAX_WARMUP_RECORDS])
 
 
 def write_batching_parameters(path: Path, buckets: Sequence[int]) -> None:
@@ -97,11 +121,6 @@ def _decode(record: bytes) -> Case:
     return case
 
 
-def to_array(tensor: tf.Tensor) -> np.ndarray:
-    """The tensor's value, with scalars as arrays too and strings as objects."""
-    return np.asarray(tensor.numpy(), tensor.dtype.as_numpy_dtype)
-
-
 def _serialize(array: np.ndarray) -> bytes:
     return tf.make_tensor_proto(array).SerializeToString()
 
@@ -120,8 +139,7 @@ def _field(number: int, payload: bytes) -> bytes:
     return bytes([number << 3 | 2]) + encoded[1:]
 
 
-def _write_records(file: Path, records: Iterable[bytes]) -> None:
-    records = list(records)
+def _write_records(file: Path, records: Sequence[bytes]) -> None:
     if not records:
         return
     file.parent.mkdir(exist_ok=True)

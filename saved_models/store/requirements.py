@@ -1,4 +1,4 @@
-"""What a saved graph needs of the TensorFlow that runs it. Needs no JAX."""
+"""What a saved graph needs of the TensorFlow that runs it."""
 
 import base64
 import hashlib
@@ -8,6 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 from tensorflow.core.framework import types_pb2
+from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 from jax2tf._base.errors import ConversionError
 from jax2tf._base.graphs.walk import all_nodes, callees, reachable_nodes
@@ -19,17 +20,17 @@ _ADDED_IN = {feature: release for release, text in ADDED.items() for feature in 
 _KNOWN_OPS = frozenset(re.findall(r"\S{4}", KNOWN_OPS))
 
 
-def needs_xla(graph_def: Any) -> bool:
+def needs_xla(graph_def: tf.compat.v1.GraphDef) -> bool:
     """Whether a server has to compile something: a module, or a function with `jit_compile`."""
     library = graph_def.library.function
     compiled = {function.signature.name for function in library if _must_compile(function)}
-    for node in reachable_nodes(graph_def):
-        if node.op == XLA_OP or _must_compile(node) or not compiled.isdisjoint(callees(node)):
-            return True
-    return False
+    return any(
+        node.op == XLA_OP or _must_compile(node) or not compiled.isdisjoint(callees(node))
+        for node in reachable_nodes(graph_def)
+    )
 
 
-def has_xla_module(graph_def: Any) -> bool:
+def has_xla_module(graph_def: tf.compat.v1.GraphDef) -> bool:
     return any(node.op == XLA_OP for node in reachable_nodes(graph_def))
 
 
@@ -38,7 +39,7 @@ def _must_compile(node_or_function: Any) -> bool:
     return "_XlaMustCompile" in attributes and attributes["_XlaMustCompile"].b
 
 
-def oldest_tensorflow(graph_def: Any) -> tuple[str, str] | None:
+def oldest_tensorflow(graph_def: tf.compat.v1.GraphDef) -> tuple[str, str] | None:
     """The oldest release that has all that the graph uses, and an op that needs it; None for 2.15.
 
     Give it the graph as it is saved, without the attributes that have their default values. Every
@@ -59,13 +60,13 @@ def oldest_tensorflow(graph_def: Any) -> tuple[str, str] | None:
     return max(sorted(demands), key=lambda demand: _numbers(demand[0]), default=None)
 
 
-def newer_demand(graph_def: Any, release: str) -> tuple[str, str] | None:
+def newer_demand(graph_def: tf.compat.v1.GraphDef, release: str) -> tuple[str, str] | None:
     """What `oldest_tensorflow` gives, if that is newer than `release`."""
     demand = oldest_tensorflow(graph_def)
     return demand if demand and _numbers(demand[0]) > _numbers(release) else None
 
 
-def require_release(model: Any, release: str) -> None:
+def require_release(model: SavedModel, release: str) -> None:
     for graph in model.meta_graphs:
         if demand := newer_demand(graph.graph_def, release):
             needed, op = demand
@@ -75,7 +76,7 @@ def require_release(model: Any, release: str) -> None:
             )
 
 
-def _features(node: Any) -> Iterator[str]:
+def _features(node: tf.compat.v1.NodeDef) -> Iterator[str]:
     yield node.op
     for name, value in node.attr.items():
         if not name.startswith("_"):
@@ -83,13 +84,13 @@ def _features(node: Any) -> Iterator[str]:
             yield from _types(value)
 
 
-def attribute_features(op: str, name: str, value: Any) -> list[str]:
+def attribute_features(op: str, name: str, value: tf.compat.v1.AttrValue) -> list[str]:
     """The attribute, and then its types and words, as the table spells them."""
     words = [word.decode("latin-1") for word in (value.s, *value.list.s) if 0 < len(word) < 100]
     return [f"{op}.{name}", *(f"{op}.{name}={entry}" for entry in (*_types(value), *words))]
 
 
-def _types(value: Any) -> list[str]:
+def _types(value: tf.compat.v1.AttrValue) -> list[str]:
     known = types_pb2.DataType.DESCRIPTOR.values_by_number
     return [known[n].name for n in (value.type, *value.list.type) if n and n in known]
 

@@ -1,16 +1,14 @@
-"""Which signatures may share a batch between requests. Needs no JAX.
+"""Which signatures may share a batch between requests.
 
 The fact is in the graph's file, so that no copy of a folder can deliver it late or out of date.
 """
 
 import json
 from collections.abc import Mapping
-from pathlib import Path
-from typing import Any
 
-from jax2tf._compat.tensorflow.fingerprints import write_fingerprint
+from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef
 
-from .folder import DRY_RUN_PREFIX, GRAPH_FILES, check_folder
+from .folder import DRY_RUN_PREFIX
 
 _COLLECTION = "jax2tf_rows"
 # What `save` gives the saved object. It stays when TensorFlow saves a loaded model again.
@@ -18,16 +16,12 @@ _OUR_ATTRIBUTES = {"weights", "variables", "trainable_variables", "resources"}
 _NO_PROOF = "an earlier jax2tf or tf.saved_model.save wrote it without a proof about its rows"
 
 
-def write(folder: Path, reasons: Mapping[str, str | None]) -> None:
+def write(meta_graph: MetaGraphDef, reasons: Mapping[str, str | None]) -> None:
     """Stores why each signature's rows may influence each other, or None where they cannot."""
-    model = check_folder(folder)
-    collection = model.meta_graphs[0].collection_def[_COLLECTION]
-    collection.bytes_list.value.append(json.dumps(reasons).encode())
-    (folder / GRAPH_FILES[0]).write_bytes(model.SerializeToString())
-    write_fingerprint(folder)
+    meta_graph.collection_def[_COLLECTION].bytes_list.value.append(json.dumps(reasons).encode())
 
 
-def read(meta_graph: Any, *, trust_unmarked: bool = False) -> dict[str, str | None]:
+def read(meta_graph: MetaGraphDef, *, trust_unmarked: bool = False) -> dict[str, str | None]:
     """What `write` stored, for every signature.
 
     It is empty for a model from elsewhere. With `trust_unmarked`, so it is for one of ours that
@@ -45,6 +39,6 @@ def read(meta_graph: Any, *, trust_unmarked: bool = False) -> dict[str, str | No
     }
 
 
-def _is_ours(meta_graph: Any) -> bool:
+def _is_ours(meta_graph: MetaGraphDef) -> bool:
     roots = meta_graph.object_graph_def.nodes[:1]
     return {child.local_name for root in roots for child in root.children} >= _OUR_ATTRIBUTES

@@ -15,7 +15,8 @@ from pathlib import Path
 
 from jax2tf._base.errors import ModelError
 
-from .folder import GRAPH_FILES, METADATA_FILE, check_folder, read_metadata
+from .folder import GRAPH_FILES, check_folder
+from .metadata import METADATA_FILE, read_metadata
 from .records import BATCHING_FILE, EXAMPLES_FILE, WARMUP_FILE
 
 # Users write TF Serving's two files too, so a model lists the checksums of those that are ours.

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import math
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,13 +10,15 @@ from jax2tf._base.errors import ModelError, VerificationError
 from jax2tf._base.types import NamedArrays
 
 from ..capture.traced_signature import TracedSignature
-from ..formats.saved_model.writer import SaveSettings
+from ..runtime.engine import Engine
+from ..runtime.timing import time_calls
 from ..store.folder import DRY_RUN_PREFIX
+from ..store.records import Case
 from . import examples
-from .compare import Case, check_reduced, differing, never_compared
+from .compare import Reduction, differing, never_compared
 from .deadline import Deadline
 from .reference import Passed, Reference, Request, Tolerance
-from .replay import Predict, loaded
+from .replay import loaded
 
 _TIMING_SECONDS = 0.1
 _OPT_IN = "store_examples=True stores your own examples instead."
@@ -31,14 +32,19 @@ class Checked:
     stored: list[Case]
     warmup: list[tuple[str, NamedArrays]]
     warnings: list[str]
-    seconds: float
+    milliseconds: float  # to answer each example once; 0 if that was not timed
 
 
 class Checks:
     def __init__(
-        self, functions: Sequence[TracedSignature], tolerance: Tolerance, store_examples: bool
+        self,
+        functions: Sequence[TracedSignature],
+        tolerance: Tolerance,
+        store_examples: bool,
+        reduction: Reduction | None,
+        buckets: Sequence[int],
     ) -> None:
-        self._functions = functions
+        self._functions, self._reduction, self._buckets = functions, reduction, buckets
         start = time.perf_counter()
         self._reference = Reference(functions, tolerance)
         self._deadline = Deadline(time.perf_counter() - start)
@@ -48,29 +54,29 @@ class Checks:
             if function.signature.examples is not None and not store_examples
         ]
 
-    def run(self, folder: Path, settings: SaveSettings, *, timed: bool) -> Checked:
-        """Raises unless the model in `folder` gives JAX's values."""
+    def run(self, folder: Path, advice: str, *, timed: bool) -> Checked:
+        """Raises, with `advice`, unless the model in `folder` gives JAX's values."""
         with contextlib.ExitStack() as stack:
-            predict = stack.enter_context(loaded(folder))
-            passed = _compared(self._reference, predict, settings)
+            engine = stack.enter_context(loaded(folder))
+            passed = self._reference.check(engine, advice, self._reduction)
             for function in self._functions:
                 if function.signature.independent_rows:
-                    _refute_independence(function, passed.cases, predict)
-            seconds = sum(_best_time(predict, case) for case in passed.cases) if timed else 0
+                    _refute_independence(function, passed.cases, engine)
+            milliseconds = _best_time(engine, passed.cases) if timed else 0
             stored, warnings = passed.cases, list[str]()
             if self._private:
                 if any(function.is_stateful for function in self._functions):
                     stack.close()  # `verify` starts from the state as it was saved
-                    predict = stack.enter_context(loaded(folder))
-                stored, warnings = self._stand_ins(predict, settings)
-            warmup = self._warmup(stored, settings.batch_buckets)
+                    engine = stack.enter_context(loaded(folder))
+                stored, warnings = self._stand_ins(engine, advice)
+            warmup = self._warmup(stored)
             for name, request in warmup:
-                if settings.batch_buckets or name.startswith(DRY_RUN_PREFIX):
-                    predict(name, request)
+                if self._buckets or name.startswith(DRY_RUN_PREFIX):
+                    engine(name, request)
         errors = {f.name: _largest_error(f, passed) for f in self._functions}
-        return Checked(errors, stored, warmup, [*passed.warnings, *warnings], seconds)
+        return Checked(errors, stored, warmup, [*passed.warnings, *warnings], milliseconds)
 
-    def _stand_ins(self, predict: Predict, settings: SaveSettings) -> tuple[list[Case], list[str]]:
+    def _stand_ins(self, engine: Engine, advice: str) -> tuple[list[Case], list[str]]:
         """Cases to store that hold nothing of the user's examples, and what they lack."""
         requests: list[Request] = []
         warnings = []
@@ -85,7 +91,8 @@ class Checks:
                     f"cannot check it, since it refuses made-up inputs. {_OPT_IN}"
                 )
         try:
-            cases = _compared(self._reference.on(requests, self._deadline), predict, settings).cases
+            reference = self._reference.on(requests, self._deadline)
+            cases = reference.check(engine, advice, self._reduction).cases
         except (VerificationError, TimeoutError) as error:
             return [], [
                 f"the model has no warm-up requests, and `jax2tf verify` cannot check it. "
@@ -100,25 +107,15 @@ class Checks:
         ]
         return cases, warnings
 
-    def _warmup(
-        self, stored: Sequence[Case], buckets: Sequence[int]
-    ) -> list[tuple[str, NamedArrays]]:
+    def _warmup(self, stored: Sequence[Case]) -> list[tuple[str, NamedArrays]]:
         requests = []
         for function in self._functions:
             name = DRY_RUN_PREFIX + function.name if function.is_stateful else function.name
             own = [case.inputs for case in stored if case.signature == function.name]
-            requests += [(name, request) for request in examples.for_warmup(function, own, buckets)]
+            requests += [
+                (name, request) for request in examples.for_warmup(function, own, self._buckets)
+            ]
         return requests
-
-
-def _compared(reference: Reference, predict: Predict, settings: SaveSettings) -> Passed:
-    cases = reference.cases()
-    answers = [predict(case.signature, case.inputs) for case in cases]
-    if settings.precision:
-        errors = check_reduced(cases, answers, f'precision="{settings.precision}"')
-        return Passed(cases, errors, reference.warnings())
-    advice = "" if settings.backend == "xla" else 'backend="xla" runs JAX\'s own program.'
-    return reference.check(answers, advice)
 
 
 def _largest_error(function: TracedSignature, passed: Passed) -> float | None:
@@ -128,9 +125,7 @@ def _largest_error(function: TracedSignature, passed: Passed) -> float | None:
     return max(error for _, error in own)
 
 
-def _refute_independence(
-    function: TracedSignature, cases: Sequence[Case], predict: Predict
-) -> None:
+def _refute_independence(function: TracedSignature, cases: Sequence[Case], engine: Engine) -> None:
     """Raises if a row gets another answer alone, though the user says that rows are independent."""
     batched = examples.batched_inputs(function)
     own = [case for case in cases if case.signature == function.name]
@@ -145,7 +140,7 @@ def _refute_independence(
         slack = {name: x[row] if x.ndim else x for name, x in case.slack.items()}
         alone = Case(case.signature, inputs, expected, case.tolerances, slack)
         with contextlib.suppress(VerificationError):  # another shape
-            if not differing(alone, predict(case.signature, inputs)):
+            if not differing(alone, engine(case.signature, inputs)):
                 continue
         raise ModelError(
             f"independent_rows is True, but in signature '{function.name}', row {index} of an "
@@ -153,10 +148,5 @@ def _refute_independence(
         )
 
 
-def _best_time(predict: Predict, case: Case) -> float:
-    best, runs, deadline = math.inf, 0, time.perf_counter() + _TIMING_SECONDS
-    while runs < 3 or time.perf_counter() < deadline:
-        start = time.perf_counter()
-        predict(case.signature, case.inputs)
-        best, runs = min(best, time.perf_counter() - start), runs + 1
-    return best
+def _best_time(engine: Engine, cases: Sequence[Case]) -> float:
+    return sum(min(time_calls(engine, c.signature, c.inputs, _TIMING_SECONDS)) for c in cases)

@@ -1,41 +1,31 @@
 """Deciding whether a model's outputs are JAX's. Needs no JAX."""
 
-import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
+from numpy.typing import DTypeLike
 
 from jax2tf._base.errors import VerificationError
 from jax2tf._base.types import NamedArrays
+
+from ..store.records import Case
 
 # By the least precise float that an output is computed in.
 TOLERANCES = {"float64": 1e-8, "float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
 # An element may be off by this many times what nudging the operands did to JAX's own value.
 _NOISE_MARGIN = 16
-# A lower precision ruins an output from this mean relative error, or this share of changed values.
-_RUINOUS_ERROR, _RUINOUS_CHANGES = 0.05, 0.5
-_KEEP_PRECISION = (
-    "Leave it out, or give the sensitive products precision=jax.lax.Precision.HIGHEST."
-)
+# A lower precision ruins an output that is no float if it changes this share of the values.
+_RUINOUS_CHANGES = 0.5
 
 
-@dataclasses.dataclass
-class Case:
-    """One request, and what JAX answers."""
+class Reduction(NamedTuple):
+    """A lower precision that the user asked for."""
 
-    signature: str
-    inputs: NamedArrays
-    expected: NamedArrays
-    # For each output, relative to an element plus the output's typical size.
-    tolerances: dict[str, float]
-    # The further, absolute error allowed. A discrete value that differs is off by 1.
-    slack: NamedArrays = dataclasses.field(default_factory=dict)
-
-    def is_free(self, name: str) -> bool:
-        """Whether any value of this output is accepted."""
-        return name in self.slack and bool(np.isinf(self.slack[name]).all())
+    argument: str  # as the user wrote it
+    advice: str  # what to try if it ruins the model
+    ruinous_error: float  # the mean relative error from which it does
 
 
 def never_compared(cases: Iterable[Case]) -> list[tuple[str, str]]:
@@ -53,7 +43,7 @@ def has_nan(array: np.ndarray) -> bool:
     return is_inexact(array.dtype) and bool(np.isnan(array).any())
 
 
-def is_inexact(dtype: Any) -> bool:
+def is_inexact(dtype: DTypeLike) -> bool:
     try:
         ml_dtypes.finfo(dtype)
     except ValueError:
@@ -81,14 +71,14 @@ def magnitudes(array: np.ndarray) -> np.ndarray:
 
 def wrong_elements(case: Case, name: str, got: np.ndarray) -> np.ndarray:
     want = case.expected[name]
-    allowed: Any = case.slack.get(name, 0.0)
+    allowed = case.slack.get(name, 0.0)
     if is_inexact(want.dtype):
         sizes = magnitudes(want)
         allowed = allowed + case.tolerances[name] * (sizes + _typical(sizes))
     return distance(got, want) > allowed
 
 
-def differing(case: Case, outputs: Mapping[str, np.ndarray]) -> list[str]:
+def differing(case: Case, outputs: NamedArrays) -> list[str]:
     """The outputs that are out of tolerance. A wrong name, dtype or shape raises at once."""
     for name, want in case.expected.items():
         got = outputs.get(name)
@@ -100,7 +90,7 @@ def differing(case: Case, outputs: Mapping[str, np.ndarray]) -> list[str]:
     return [name for name in case.expected if wrong_elements(case, name, outputs[name]).any()]
 
 
-def check(case: Case, outputs: Mapping[str, np.ndarray], advice: str = "") -> float:
+def check(case: Case, outputs: NamedArrays, advice: str = "") -> float:
     """Returns the largest absolute error of the float outputs, or raises if an output is wrong."""
     for name in differing(case, outputs):
         _check_output(case, name, outputs[name], advice)
@@ -121,9 +111,7 @@ def _check_output(case: Case, name: str, got: np.ndarray, advice: str) -> None:
 def check_reduced(
     cases: Sequence[Case],
     answers: Sequence[NamedArrays],
-    cause: str,
-    advice: str = _KEEP_PRECISION,
-    ruinous_error: float = _RUINOUS_ERROR,
+    reduction: Reduction,
 ) -> list[float]:
     """The largest error of each answer of a model in a lower precision. Raises if it is ruined.
 
@@ -134,7 +122,7 @@ def check_reduced(
         differing(case, outputs)
         for name, want in case.expected.items():
             if name in case.slack:  # it is random, or the user has set its tolerance
-                _check_output(case, name, outputs[name], advice)
+                _check_output(case, name, outputs[name], reduction.advice)
                 continue
             error = distance(outputs[name], want)
             case.slack[name] = np.asarray(4 * error.max(initial=not is_inexact(want.dtype)))
@@ -143,16 +131,16 @@ def check_reduced(
             shares.setdefault((case.signature, name, is_inexact(want.dtype)), []).append(error)
     for (signature, name, is_float), errors in shares.items():
         share = sum(error.sum() for error in errors) / max(sum(e.size for e in errors), 1)
-        if share > (ruinous_error if is_float else _RUINOUS_CHANGES):
+        if share > (reduction.ruinous_error if is_float else _RUINOUS_CHANGES):
             damage = f"is off by {share:.0%} on average" if is_float else f"has {share:.0%} changed"
             raise VerificationError(
-                f"{cause} ruins this model: output '{name}' of signature '{signature}' {damage}. "
-                + advice
+                f"{reduction.argument} ruins this model: output '{name}' of signature "
+                f"'{signature}' {damage}. {reduction.advice}"
             )
     return list(map(largest_error, cases, answers))
 
 
-def largest_error(case: Case, outputs: Mapping[str, np.ndarray]) -> float:
+def largest_error(case: Case, outputs: NamedArrays) -> float:
     errors = [
         distance(outputs[name], want)
         for name, want in case.expected.items()

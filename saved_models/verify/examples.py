@@ -16,7 +16,7 @@ from ..capture.parameters import is_array
 from ..capture.sizes.search import SizeSearch
 from ..capture.traced_signature import TracedSignature
 from ..store.folder import brief
-from ..store.records import to_array
+from ..store.tensors import to_array
 
 # Each one may cost a compilation in JAX.
 MAX_EXAMPLES = 1000

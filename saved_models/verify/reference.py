@@ -18,10 +18,12 @@ from jax2tf._base.types import NamedArrays
 from ..capture.garbage import release
 from ..capture.traced_model import TracedModel
 from ..capture.traced_signature import TracedSignature
-from ..store.folder import brief, sensitive_warning
-from ..store.records import to_array
+from ..runtime.engine import Engine
+from ..store.folder import brief
+from ..store.metadata import sensitive_warning
+from ..store.records import Case
+from ..store.tensors import to_array
 from . import compare, examples, rounding
-from .compare import Case
 from .deadline import Deadline
 from .precision import RANDOM, output_tolerances
 
@@ -75,13 +77,19 @@ class Reference:
         other._run(requests)
         return other
 
-    def check(self, answers: Sequence[NamedArrays], advice: str = "") -> Passed:
-        """Raises if one of `answers` is wrong.
+    def check(
+        self, engine: Engine, advice: str = "", reduction: compare.Reduction | None = None
+    ) -> Passed:
+        """Raises VerificationError if the engine gives a wrong answer to one of the requests.
 
-        An output gets slack only where JAX's own value is as sensitive to rounding.
+        An output gets slack only where JAX's own value is as sensitive to rounding. With a
+        `reduction`, it is wrong only if it is ruined.
         """
-        cases, errors = self.cases(), []
-        warnings = self.warnings()
+        cases, warnings = self.cases(), self._warnings()
+        answers = [engine(case.signature, case.inputs) for case in cases]
+        if reduction:
+            return Passed(cases, compare.check_reduced(cases, answers, reduction), warnings)
+        errors = []
         for index, (case, outputs) in enumerate(zip(cases, answers, strict=True)):
             names = [name for name in compare.differing(case, outputs) if name not in case.slack]
             for runs in range(1, _MAX_NUDGED_RUNS + 1):
@@ -94,7 +102,7 @@ class Reference:
             warnings += [sensitive_warning(case.signature, name) for name in names]
         return Passed(cases, errors, list(dict.fromkeys(warnings)))
 
-    def warnings(self) -> list[str]:
+    def _warnings(self) -> list[str]:
         """What these requests cannot show."""
         texts = []
         for function in self._functions:
@@ -288,15 +296,17 @@ def _accepted_errors(
     known = sorted({name for function in functions for name in function.outputs})
     if isinstance(tolerance, Mapping) and (unknown := [n for n in tolerance if n not in known]):
         raise ValueError(f"tolerance names {unknown[0]!r:.80}, but the outputs are {known}.")
-    accepted: dict[str, dict[str, float]] = {function.name: {} for function in functions}
-    for function in functions:
-        for name, spec in zip(function.outputs, jax.tree.leaves(function.results)):
-            if isinstance(tolerance, Mapping):
-                if name in tolerance:
-                    accepted[function.name][name] = float(tolerance[name])
-            elif tolerance is not None and (spec.dtype.is_floating or spec.dtype.is_complex):
-                accepted[function.name][name] = float(tolerance)
-    return accepted
+    return {function.name: _covered(function, tolerance) for function in functions}
+
+
+def _covered(function: TracedSignature, tolerance: Tolerance) -> dict[str, float]:
+    if isinstance(tolerance, Mapping):
+        return {name: float(tolerance[name]) for name in function.outputs if name in tolerance}
+    return {
+        name: float(tolerance)
+        for name, spec in zip(function.outputs, jax.tree.leaves(function.results))
+        if tolerance is not None and (spec.dtype.is_floating or spec.dtype.is_complex)
+    }
 
 
 def _is_error_size(value: Any) -> bool:

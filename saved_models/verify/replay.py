@@ -2,21 +2,19 @@
 
 import contextlib
 import dataclasses
-import functools
-from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import tensorflow as tf
 
 from jax2tf._base.errors import VerificationError
 from jax2tf._base.types import NamedArrays, StrPath
-from jax2tf._compat.tensorflow.sessions import Runner, load_session
 
-from ..store.folder import brief, explain_load_errors, local_path, read_metadata
+from ..runtime.engine import EngineError
+from ..runtime.session import SessionEngine
+from ..store.folder import local_path
+from ..store.metadata import read_metadata
 from ..store.records import read_cases
 from .compare import check, never_compared
-
-type Predict = Callable[[str, NamedArrays], NamedArrays]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,11 +41,22 @@ class Verification:
 
 
 def verify(path: StrPath) -> Verification:
-    """Raises VerificationError unless the model answers its stored examples as JAX did."""
+    """Checks that a model answers its stored examples as JAX did when it was saved.
+
+    Args:
+      path: the folder of a model that `save` wrote.
+
+    Raises:
+      VerificationError: an answer differs, or a signature fails on this TensorFlow.
+      ModelError: the model is damaged, or has no stored examples.
+
+    Example:
+      print(verify("models/classifier/1").largest_error)
+    """
     folder = local_path(path)
-    with loaded(folder) as predict:
+    with loaded(folder) as engine:
         cases = read_cases(folder)
-        errors = [check(case, predict(case.signature, case.inputs)) for case in cases]
+        errors = [check(case, engine(case.signature, case.inputs)) for case in cases]
     outputs = {(case.signature, name) for case in cases for name in case.expected}
     unchecked = never_compared(cases)
     names = [f"{signature}/{name}" for signature, name in unchecked]
@@ -56,34 +65,26 @@ def verify(path: StrPath) -> Verification:
     return Verification(folder, len(cases), max(errors), names, len(unchecked) < len(outputs))
 
 
-@contextlib.contextmanager
-def loaded(path: Path) -> Iterator[Predict]:
+def loaded(path: Path) -> contextlib.closing[SessionEngine]:
     """Loads a model as TF Serving does, and frees its weights when the block ends."""
-    with explain_load_errors(path):
-        # A GPU would multiply float32 matrices with fewer bits.
-        session, meta_graph = load_session(path, tf.compat.v1.ConfigProto(device_count={"GPU": 0}))
+    # A GPU would multiply float32 matrices with fewer bits.
+    return contextlib.closing(_OnTrial(path, tf.compat.v1.ConfigProto(device_count={"GPU": 0})))
 
-    @functools.cache
-    def runner(signature: str, *inputs: str) -> tuple[Runner, list[str]]:
-        definition = meta_graph.signature_def.get(signature)
-        if definition is None or set(definition.inputs) != set(inputs):
+
+class _OnTrial(SessionEngine):
+    """A model that fails its verification if it cannot answer a request."""
+
+    def __call__(
+        self, signature: str, inputs: NamedArrays, timeout: float | None = None
+    ) -> NamedArrays:
+        found = self.signatures.get(signature)
+        if found is None or found.inputs.keys() != inputs.keys():
             raise VerificationError(
                 f"the model has no signature '{signature}' with the inputs {list(inputs)}."
             )
-        tensor, outputs = session.graph.get_tensor_by_name, sorted(definition.outputs)
-        feeds = [tensor(definition.inputs[name].name) for name in inputs]
-        return Runner(
-            session, feeds, [tensor(definition.outputs[n].name) for n in outputs]
-        ), outputs
-
-    def predict(signature: str, inputs: NamedArrays) -> NamedArrays:
-        run, outputs = runner(signature, *inputs)
         try:
-            return dict(zip(outputs, run(list(inputs.values()), None)))
-        except tf.errors.OpError as error:
+            return super().__call__(signature, inputs, timeout)
+        except EngineError as error:
             raise VerificationError(
-                f"signature '{signature}' fails on TensorFlow {tf.__version__}: {brief(error)}"
+                f"signature '{signature}' fails on TensorFlow {tf.__version__}: {error}"
             ) from error
-
-    with contextlib.closing(session):
-        yield predict

@@ -16,7 +16,8 @@ from jax.experimental import jax2tf as upstream
 import jax2tf
 from jax2tf._xla import Target
 from jax2tf.saved_models.retarget import _xla_nodes, retarget
-from jax2tf.saved_models.store.folder import check_folder, read_metadata
+from jax2tf.saved_models.store.folder import check_folder
+from jax2tf.saved_models.store.metadata import read_metadata
 from tests.jax2tf.helpers import Spec, assert_close, jax_gradient, operations, save, staged
 from tests.support.arrays import normal
 

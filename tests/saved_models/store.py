@@ -6,7 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 import jax2tf
-from jax2tf.saved_models.store.folder import FORMAT_VERSION
+from jax2tf.saved_models.store.metadata import FORMAT_VERSION
 
 if __name__ == "__main__":
     folder = Path(__file__).with_name("stored") / f"format_{FORMAT_VERSION}"

@@ -2,7 +2,6 @@
 
 import csv
 import json
-import shlex
 import shutil
 import subprocess
 from pathlib import Path
@@ -13,8 +12,8 @@ import pytest
 import tensorflow as tf
 
 import jax2tf
-from jax2tf.saved_models.store.folder import FORMAT_VERSION, METADATA_FILE
 from jax2tf.saved_models.store.inspect import inspect
+from jax2tf.saved_models.store.metadata import FORMAT_VERSION, METADATA_FILE
 from jax2tf.saved_models.store.records import EXAMPLES_FILE
 from jax2tf.saved_models.verify.replay import verify
 from tests.support.saving import PARAMS, ROWS, dense
@@ -86,11 +85,13 @@ def test_a_model_from_elsewhere(tmp_path):
     found = inspect(tmp_path)
     assert (found.backend, found.serving_flags, found.largest_error) == ("tf", [], None)
     assert found.trainable and len(found.weights) == 2 and list(found.signatures) == ["scale"]
-    file = tmp_path / "photo"
-    file.write_bytes(b"\xff")
-    command = found.commands["curl"].replace(" FILE ", f" {shlex.quote(str(file))} ")
-    body = json.loads(shell(command, "curl")[-1])
-    assert body["signature_name"] == "scale" and body["inputs"]["file"] == {"b64": "/w=="}
+    assert shell(found.commands["curl"], "jax2tf", "curl")[-3:] == [
+        "inspect",
+        str(tmp_path),
+        "--request",
+    ]
+    body = json.loads(found.request.body())
+    assert body["signature_name"] == "scale" and body["inputs"]["file"] == "1"
     assert np.shape(body["inputs"]["image"]) == (1, 30, 20)
     with pytest.raises(jax2tf.ModelError, match="has no stored examples"):
         verify(tmp_path)

@@ -1,7 +1,8 @@
 """JAX's gradient for the inputs of a model whose weights are frozen."""
 
 import functools
-from collections.abc import Hashable, Mapping, Sequence
+import operator
+from collections.abc import Hashable, Mapping
 
 import numpy as np
 import tensorflow as tf
@@ -59,18 +60,23 @@ class InputGradient:
         """`results` came from `args` and the weights `stored`, in the current graph."""
         if not self._is_needed():
             return results
-        recipes = self._recipes(stored)
-        lost = [p for p, recipe in zip(self._parameters, recipes) if recipe is None]
-        for parameter in lost:
-            variables.add(Weight(parameter.name, parameter.value, parameter.key))
-        keys = [parameter.key for parameter in lost]
-        stored = {**stored, **dict(zip(keys, variables.read(keys)))}
-
-        def weights() -> Tensors:
-            pairs = zip(self._parameters, recipes)
-            return [recipe(stored) if recipe else stored[p.key] for p, recipe in pairs]
-
-        return self._computation.attach_gradient(results, args, weights)
+        unfolding, stored = self._unfolding(), dict(stored)
+        recipes: list[Recipe] = []
+        for index, parameter in enumerate(self._parameters):
+            key = parameter.key
+            if key in stored:
+                recipes.append(operator.itemgetter(key))
+            elif not self._computation.gradient_reads(index):
+                recipes.append(functools.partial(_zeros, parameter.value))
+            elif recipe := unfolding.recipe(key):
+                recipes.append(recipe)
+            else:  # it is lost in folding, so the model needs a copy
+                variables.add(Weight(parameter.name, parameter.value, key))
+                (stored[key],) = variables.read([key])
+                recipes.append(operator.itemgetter(key))
+        return self._computation.attach_gradient(
+            results, args, lambda: [recipe(stored) for recipe in recipes]
+        )
 
     def _is_needed(self) -> bool:
         specs = self._function.inputs.values()
@@ -80,27 +86,14 @@ class InputGradient:
             return True
         return not is_smooth(self._jaxpr, self._computation.varied_args)
 
-    def _recipes(self, stored: Mapping[Hashable, tf.Tensor]) -> Sequence[Recipe | None]:
+    def _unfolding(self) -> Unfolding:
         # A rule of one operand cannot see a weight.
         rules = [eqn for eqn in equations(self._jaxpr) if eqn.primitive.name in CUSTOM_RULES]
-        unfolding = Unfolding(
+        return Unfolding(
             self._folded,
             {parameter.key: parameter.value for parameter in self._parameters},
             forward_only=all(len(eqn.invars) == 1 for eqn in rules),
         )
-        recipes: list[Recipe | None] = []
-        for index, parameter in enumerate(self._parameters):
-            if parameter.key in stored:
-                recipes.append(functools.partial(_stored, parameter.key))
-            elif self._computation.gradient_reads(index):
-                recipes.append(unfolding.recipe(parameter.key))
-            else:
-                recipes.append(functools.partial(_zeros, parameter.value))
-        return recipes
-
-
-def _stored(key: Hashable, stored: Mapping[Hashable, tf.Tensor]) -> tf.Tensor:
-    return stored[key]
 
 
 def _zeros(like: np.ndarray, stored: Mapping[Hashable, tf.Tensor]) -> tf.Tensor:

@@ -1,19 +1,22 @@
 """Changing a model's state once a request has its answer, and one request at a time."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import tensorflow as tf
 
 from jax2tf._base.graphs.effects import Summary
+from jax2tf._base.types import Tensors
 from jax2tf._compat.tensorflow.saving import call_with_handles, scratch_copy
 
+type Concrete = tf.types.experimental.ConcreteFunction
 type Answer = dict[str, tf.Tensor]
 
 
 def transaction(
-    attempt: Any, specs: Sequence[tf.TensorSpec], commit: Callable[[Any], None] | None
-) -> Any:
+    attempt: Concrete,
+    specs: Sequence[tf.TensorSpec],
+    commit: Callable[[list[Tensors]], None] | None,
+) -> Concrete:
     """Calls `attempt`, which gives the answer and the new state, and then `commit` on the state.
 
     The variables that `attempt` itself assigns to are copies, until all of it has succeeded.
@@ -38,7 +41,7 @@ def transaction(
     return tf.function(serve, autograph=False).get_concrete_function(*specs)
 
 
-def exclusive(concrete: Any, specs: Sequence[tf.TensorSpec], mutex: str) -> Any:
+def exclusive(concrete: Concrete, specs: Sequence[tf.TensorSpec], mutex: str) -> Concrete:
     """A server runs requests side by side, so those that touch the state wait for their turn."""
 
     def serve(*inputs: tf.Tensor) -> Answer:

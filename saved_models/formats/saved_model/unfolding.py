@@ -18,6 +18,7 @@ from jax2tf.primitives.ir.graph import Node, Value
 
 # Makes a tensor from the stored weights, which it gets by key.
 type Recipe = Callable[[Mapping[Hashable, tf.Tensor]], tf.Tensor]
+type Inverse = Callable[[tf.Tensor], tf.Tensor]
 
 # Arrays up to this size, such as the vectors of a batch norm, are constants of the gradient.
 SMALL = 4096
@@ -68,7 +69,7 @@ class Unfolding:
             key = self._stored[value]
             return lambda stored: stored[key]
         readers = list(self._readers[value])
-        if joined := self._join(value, readers, is_alone):
+        if joined := self._join(value, readers):
             return joined
         for node in readers:
             alone = is_alone and len(readers) == 1
@@ -78,7 +79,7 @@ class Unfolding:
                 return lambda stored: undo(folded(stored))
         return None
 
-    def _join(self, value: Value, readers: Sequence[Node], is_alone: bool) -> Recipe | None:
+    def _join(self, value: Value, readers: Sequence[Node]) -> Recipe | None:
         """The value from parts that follow each other along one axis."""
         for axis, length in enumerate(value.shape):
             parts = dict(part for node in readers for part in _parts(node, axis))
@@ -90,7 +91,7 @@ class Unfolding:
                 return lambda stored: tf.concat([recipe(stored) for recipe in recipes], axis)
         return None
 
-    def _inverse(self, node: Node, value: Value, is_alone: bool) -> Callable[..., Any] | None:
+    def _inverse(self, node: Node, value: Value, is_alone: bool) -> Inverse | None:
         params = node.params
         if node.op == "transpose":
             return functools.partial(tf.transpose, perm=np.argsort(params["permutation"]))
@@ -110,7 +111,7 @@ class Unfolding:
             return self._arithmetic_inverse(node, value, is_alone)
         return None
 
-    def _arithmetic_inverse(self, node: Node, value: Value, is_alone: bool) -> Any:
+    def _arithmetic_inverse(self, node: Node, value: Value, is_alone: bool) -> Inverse | None:
         first, other = node.inputs
         if node.op in ("add", "mul") and other is value:
             first, other = other, first

@@ -6,9 +6,9 @@ import functools
 import hashlib
 import inspect
 import uuid
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import tensorflow as tf
@@ -18,6 +18,7 @@ from jax2tf._base.graphs.effects import STATE_MUTEX_PREFIX
 from jax2tf._base.graphs.walk import all_nodes, walk
 from jax2tf._base.sizes import Sizes
 from jax2tf._base.types import Tensors
+from jax2tf._compat.tensorflow.fingerprints import write_fingerprint
 from jax2tf._compat.tensorflow.saving import AutoTrackable, as_if_saving, captured_resources
 from jax2tf._convert import Computation, ComputationOptions, first_line
 from jax2tf._xla import Target, call_region
@@ -26,11 +27,14 @@ from jax2tf.primitives.program import Program, Weight
 
 from ...capture.signature import layout
 from ...capture.traced_signature import TracedSignature
+from ...store import row_facts
 from ...store.folder import DEFAULT_SIGNATURE, DRY_RUN_PREFIX, GRAPH_FILES, XLA_OP, check_folder
 from ...verify.rows.proof import padded
 from .gradients import InputGradient
-from .state import exclusive, transaction
+from .state import Concrete, exclusive, transaction
 from .variables import Variables
+
+type Backend = Literal["auto", "tf", "xla"]
 
 # Signatures fold shared weights each in their own way, as long as that adds no more than this.
 _MAX_GROWTH = 1.05
@@ -38,14 +42,19 @@ _MAX_GROWTH = 1.05
 
 @dataclasses.dataclass(frozen=True)
 class SaveSettings:
-    backend: str
+    backend: Backend
     target: Target
-    precision: str | None = None
+    precision: Literal["bfloat16"] | None = None
     trainable: bool = False
     batch_buckets: Sequence[int] = ()
 
 
-def write(path: Path, functions: Sequence[TracedSignature], settings: SaveSettings) -> list[str]:
+def write(
+    path: Path,
+    functions: Sequence[TracedSignature],
+    settings: SaveSettings,
+    row_reasons: Mapping[str, str | None],
+) -> list[str]:
     """Writes the graph and the weights. Returns the equations that were left to XLA regions."""
     written = {p.key for function in functions for p in function.traced.written}
     bodies = _bodies(functions, settings, written)
@@ -81,20 +90,20 @@ def write(path: Path, functions: Sequence[TracedSignature], settings: SaveSettin
         if function.name not in (DEFAULT_SIGNATURE, "signatures", *dir(root)):
             setattr(root, function.name, call)
     tf.saved_model.save(root, str(path), signatures, options)
-    if root.resources:
-        _rename_tables(path)
+    _finish_graph(path, row_reasons)
     return [region for body in bodies for region in body.regions]
 
 
-def _rename_tables(path: Path) -> None:
-    """TensorFlow names a lookup table after the author's path to its vocabulary file."""
+def _finish_graph(path: Path, row_reasons: Mapping[str, str | None]) -> None:
     model = check_folder(path)
+    row_facts.write(model.meta_graphs[0], row_reasons)
     for node in all_nodes(model.meta_graphs[0].graph_def):
+        # TensorFlow names a lookup table after the author's path to its vocabulary file.
         if "Table" in node.op and "shared_name" in node.attr and node.attr["shared_name"].s:
             name = node.attr["shared_name"]
             name.s = f"table_{hashlib.sha256(name.s).hexdigest()}".encode()
     (path / GRAPH_FILES[0]).write_bytes(model.SerializeToString())
-    (path / "fingerprint.pb").unlink(missing_ok=True)  # it describes the graph as it was
+    write_fingerprint(path)
 
 
 class _Body:
@@ -134,12 +143,12 @@ class _Body:
     def regions(self) -> list[str]:
         return self._program.regions if self._program else []
 
-    def trace(self, variables: Variables) -> tuple[Any, Any]:
+    def trace(self, variables: Variables) -> tuple[Concrete, Concrete | None]:
         """The concrete function from named inputs to named outputs, and its dry run, if any."""
         function, buckets = self.function, self._settings.batch_buckets
         specs = list(function.inputs.values())
 
-        def traced(pad: bool) -> Any:
+        def traced(pad: bool) -> Concrete:
             def serve(*inputs: tf.Tensor) -> Any:
                 changes: list[Tensors] = []
                 run: Callable[[Tensors], Tensors] = functools.partial(self._run, variables, changes)
@@ -237,7 +246,7 @@ def _variables(
     return Variables(weights, trainable, stack=settings.backend == "auto")
 
 
-def _structured(function: TracedSignature, signature: Any) -> Any:
+def _structured(function: TracedSignature, signature: Concrete) -> Callable[..., Any]:
     """The signature as Python callers know the function: by its own arguments and results."""
     arguments, results = layout(function.arguments), layout(function.results)
     specs = list(function.inputs.values())

@@ -22,6 +22,15 @@ def test_inspect_prints_for_people_and_for_scripts(cli, saved):
     assert outputs == {"y": {"dtype": "float32", "shape": [None, 8]}}
 
 
+def test_inspect_prints_a_request(cli, saved):
+    body = json.loads(cli("inspect", saved, "--request").out)
+    assert np.shape(body["inputs"]["x"]) == (1, 4)
+    jax2tf.save("half", lambda x: 2 * x, [tf.TensorSpec([None], tf.float16)])
+    code, _, err = cli("inspect", "half", "--request")
+    assert code == 1
+    assert "Use gRPC" in err
+
+
 def test_verify_exits_with_3_for_wrong_values(cli, saved):
     assert cli("verify", saved).code == 0
     model = tf.saved_model.load(str(shutil.copytree(saved, "copy")))

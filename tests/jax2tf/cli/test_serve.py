@@ -66,7 +66,7 @@ def test_the_extra_lists_all_that_the_server_imports(monkeypatch):
         for node in ast.walk(ast.parse(file.read_text())):
             if isinstance(node, ast.Import):
                 imported.update(alias.name.partition(".")[0] for alias in node.names)
-            elif isinstance(node, ast.ImportFrom):
+            elif isinstance(node, ast.ImportFrom) and not node.level:
                 imported.add(node.module.partition(".")[0])
     imported -= {*sys.stdlib_module_names, "jax2tf", "tensorflow", "numpy", "google"}
     packages = {"grpc": "grpcio", "tensorflow_serving": "tensorflow-serving-api"}

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from jax2tf import Error
-from jax2tf.saved_models.serving.batching import Batching
+from jax2tf.saved_models.runtime.batching import Batching
 from jax2tf.saved_models.serving.config import ModelConfig, read_batching, read_models
 from jax2tf.saved_models.serving.options import ConfigError, ServerOptions
 from tests.support.serving import mutate

@@ -17,7 +17,7 @@ from tensorflow_serving.apis.prediction_log_pb2 import PredictionLog
 
 from jax2tf import ModelError
 from jax2tf.saved_models.serving.config import read_models
-from jax2tf.saved_models.serving.models import Target
+from jax2tf.saved_models.serving.models import ModelSpec
 from jax2tf.saved_models.serving.options import ConfigError, ServerOptions
 from jax2tf.saved_models.serving.service import Service
 from tests.support.serving import (
@@ -243,13 +243,13 @@ def test_no_damage_to_a_graph_stops_the_polling(scales, tmp_path):
         edited.signature_def["serving_default"].inputs["x"].dtype = 99
     (error,) = models.update(read_models(options))
     assert f"cannot load '{tmp_path / '1'}'" in str(error)
-    assert models.find(Target("default"))[0] == 0
+    assert models.find(ModelSpec("default"))[0] == 0
     with quick_collections():
         for version in range(2, 40):
             folder = (tmp_path / str(version - 1)).rename(tmp_path / str(version))
             (folder / "saved_model.pb").write_bytes(mutate(graph, rng))
             errors = models.update(read_models(options))
-            assert (models.find(Target("default"))[0] == version) != bool(errors)
+            assert (models.find(ModelSpec("default"))[0] == version) != bool(errors)
 
 
 def test_start_up_names_a_version_given_for_a_base_path(scales):
@@ -286,7 +286,7 @@ def test_memory_levels_off_over_200_reloads(tmp_path, batching):
         for version in range(1, 201):
             folder = folder.rename(tmp_path / str(version))
             assert not models.update(read_models(options))
-            endpoint = models.find(Target("default", version))[1].endpoints["serving_default"]
+            endpoint = models.find(ModelSpec("default", version))[1].endpoints["serving_default"]
             assert endpoint({"x": np.int32([version])})["y"] == version + 1
             used.append((process.memory_info().rss, process.num_threads()))
     memory, threads = np.median(used[-20:], axis=0) - np.median(used[80:100], axis=0)

@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from jax2tf._compat.tensorflow.sessions import Runner, extract_sub_graph
 
-from .status import InvalidRequestError
+from .engine import EngineError
 
 # Only rows of one shape share a queue, since padding others would change their answers.
 _QUEUES = 32
@@ -39,7 +39,7 @@ class BatchedRunner:
     def __init__(self, alone: Runner, graph_def: tf.compat.v1.GraphDef, batching: Batching) -> None:
         self._alone = alone
         self._batched = _add_batch_ops(alone, graph_def, batching)
-        self._max_rows = batching.max_batch_size
+        self.max_rows = batching.max_batch_size
         self._lock = threading.Lock()
         self._free_queues = list(range(_QUEUES))
         self._queue_of: dict[Hashable, int] = {}
@@ -47,9 +47,9 @@ class BatchedRunner:
 
     def __call__(self, arrays: Sequence[np.ndarray], timeout: float | None) -> list[np.ndarray]:
         rows = len(arrays[0])
-        if rows > self._max_rows:
-            raise InvalidRequestError(
-                f"the request has {rows} rows, but max_batch_size is {self._max_rows}."
+        if rows > self.max_rows:
+            raise EngineError(
+                f"the request has {rows} rows, but max_batch_size is {self.max_rows}."
             )
         if rows and all(len(array) == rows for array in arrays):
             with self._queue_for(tuple(array.shape[1:] for array in arrays)) as queue:

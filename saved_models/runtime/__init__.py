@@ -1,0 +1,1 @@
+"""Running a written model, with one `Engine` for each runtime. Nothing here imports JAX."""
