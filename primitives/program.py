@@ -1,6 +1,105 @@
-"""A jaxpr, optimised for one runtime and ready to be emitted."""
+"""A jaxpr, optimised for one target and ready to be emitted. Passes and rules meet only here."""
 
-from .emit.interpreter import Program
-from .passes.weights.precompute import Weight
+from collections.abc import Mapping, Sequence
 
-__all__ = ["Program", "Weight"]
+import tensorflow as tf
+from jax.extend import core
+
+from jax2tf._base.errors import ConversionError
+from jax2tf._base.sizes import Sizes
+from jax2tf._base.types import Tensors
+from jax2tf._compat.jax.high_level import expanded
+
+from . import rules  # noqa: F401 (it registers them)
+from .emit.empty_batch import run_guarded
+from .emit.emulation import kept_from_xla
+from .emit.interpreter import Fallback, Interpreter
+from .ir import Graph, from_jaxpr
+from .ir.profiles import Profile
+from .passes.pipelines import MINIMAL, PIPELINES, optimize
+from .passes.weights.precompute import Weight, fold_weights
+
+__all__ = ["Fallback", "Program", "Weight"]
+
+
+class Program:
+    """A jaxpr, rewritten for a target and ready to be emitted into any number of graphs.
+
+    Args:
+        jaxpr: The closed jaxpr.
+        profile: The target, from `ir.profiles`.
+        frozen: The arguments that never change, by position. What depends on them alone is
+            computed here.
+        precision: "bfloat16" to compute products and convolutions in that type.
+
+    Attributes:
+        weights: The arrays that the program reads in place of the frozen arguments.
+        regions: The equations that had no plain form when the program was last emitted.
+    """
+
+    def __init__(
+        self,
+        jaxpr: core.Jaxpr,
+        profile: Profile,
+        *,
+        frozen: Mapping[int, Weight] | None = None,
+        precision: str | None = None,
+    ) -> None:
+        self._target = profile
+        self.graph = graph = from_jaxpr(expanded(jaxpr))
+        given = {graph.inputs[index]: weight for index, weight in (frozen or {}).items()}
+        graph.frozen = frozenset(given)
+        optimize(graph, PIPELINES[profile], precision)
+        stored = fold_weights(graph, given)
+        graph.inputs = [*stored, *(value for value in graph.inputs if value not in given)]
+        graph.frozen = frozenset(stored)
+        self.weights = list(stored.values())
+        self.regions: list[str] = []
+
+    def emit(
+        self,
+        args: Sequence[tf.Tensor],
+        sizes: Sizes,
+        weights: Sequence[tf.Tensor] = (),
+        fallback: Fallback | None = None,
+    ) -> Tensors:
+        """Adds the program to the current graph. Equations without a rule go to `fallback`.
+
+        Raises:
+            ConversionError: There are such equations, and no `fallback`.
+        """
+
+        def run(sizes: Sizes, inputs: Tensors) -> Tensors:
+            interpreter = Interpreter(self._target, sizes, _simplified, fallback)
+            outputs = interpreter.run(self.graph, {}, *inputs)
+            self.regions = list(dict.fromkeys(interpreter.declined))
+            return outputs
+
+        inputs = self._at_boundary([*weights, *args])
+        if self._target.has_onednn:
+            outputs = run_guarded(run, self.graph, sizes, inputs)
+        else:
+            outputs = run(sizes, inputs)
+        if self.regions and fallback is None:
+            raise self._refusal()
+        return self._at_boundary(outputs)
+
+    def _at_boundary(self, tensors: Tensors) -> Tensors:
+        return list(map(kept_from_xla, tensors)) if self._target.has_xla else tensors
+
+    def _refusal(self) -> ConversionError:
+        remedy = "Rewrite them with other operations."
+        if self._target.has_xla:
+            remedy = (
+                'Use backend="auto" to run them with XLA, or register a rule with '
+                "jax2tf.primitives.rule."
+            )
+        lines = "".join(f"  {line}\n" for line in self.regions)
+        return ConversionError(f"these equations have no plain TensorFlow form:\n{lines}{remedy}")
+
+
+def _simplified(jaxpr: core.Jaxpr) -> Graph:
+    """The graph of a jaxpr that a rule calls."""
+    graph = from_jaxpr(expanded(jaxpr))
+    optimize(graph, MINIMAL)
+    return graph

@@ -15,7 +15,7 @@ from jax2tf._base.sizes import Sizes
 from jax2tf._base.types import Tensors
 from jax2tf._compat.jax.jaxprs import dimension_terms, dimension_variables
 
-from ..ir.graph import Graph, Node
+from ..ir import Graph, Node
 from .tensors import extend_to
 
 # These could notice the made-up row: by failing, by never ending, or by showing it to the user.

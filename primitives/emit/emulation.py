@@ -19,7 +19,7 @@ type Emit = Callable[[Context, Sequence[tf.Tensor]], Tensors]
 
 BOOL = (tf.bool,)
 HALF = (tf.float16, tf.bfloat16)
-_NOT_IN_LITE = (*HALF, tf.int8, tf.int16, tf.uint8, tf.uint16, tf.uint32)
+_RARE = (*HALF, tf.int8, tf.int16, tf.uint8, tf.uint16, tf.uint32)
 
 
 def is_storage_only(dtype: tf.DType) -> bool:
@@ -48,10 +48,12 @@ def run_widened(
     emit: Emit, ctx: Context, operands: Sequence[tf.Tensor], missing: Collection[tf.DType]
 ) -> Tensors:
     """Computes in a wider type wherever the equation has a `missing` or unsupported one."""
+    if not ctx.target.has_all_dtypes:
+        missing = (*missing, *_RARE)
 
     def widen(aval: Any) -> Any:
         dtype = to_tf(aval.dtype)
-        if dtype in missing or is_storage_only(dtype) or (ctx.lite and dtype in _NOT_IN_LITE):
+        if dtype in missing or is_storage_only(dtype):
             return jax.core.ShapedArray(aval.shape, np.dtype(wider(dtype).as_numpy_dtype))
         return aval
 

@@ -13,8 +13,9 @@ import numpy as np
 import tensorflow as tf
 from jax import lax
 
+from ..ir import is_static
 from .context import Context
-from .kernel import is_static, tf_kernel
+from .kernel import tf_kernel
 
 _INT32_MAX = np.iinfo(np.int32).max
 

@@ -89,7 +89,3 @@ def computing_dtype(*dtypes: Any) -> np.dtype:
             return np.dtype(wide if {np.dtype(wide), np.dtype(float)} & set(dtypes) else narrow)
     # Signed sums and products wrap around to the same bits as unsigned ones.
     return np.dtype(np.int64 if any(dtype.itemsize == 8 for dtype in dtypes) else np.int32)
-
-
-def is_static(*dims: Any) -> bool:
-    return not any(map(jax.export.is_symbolic_dim, dims))

@@ -12,6 +12,7 @@ from jax.extend.core import Primitive
 
 from jax2tf._base.dtypes import is_key
 
+from ..ir.traits import DECLARED_ELEMENTWISE
 from .context import Context, Declined
 from .emulation import run_flat, run_on_key_words, run_widened
 from .tensors import MAX_BROADCAST_RANK
@@ -45,13 +46,25 @@ def rule[RuleFunction: Callable[..., Any]](
     """Registers a function as the TensorFlow form of these primitives, replacing any other.
 
     The function takes a `Context`, a tensor for each operand, and the primitive's parameters as
-    keywords. An equation with a parameter that the function doesn't name is declined.
+    keywords. An equation with a parameter that the function doesn't name is declined, unless its
+    value is None. Gradients come from the primitive's JAX rules, and not from these ops.
 
     Args:
         *primitives: JAX primitives, or their names.
         elementwise: The function accepts operands of any shapes that broadcast together.
         widen: Types to compute in float32, int32 or int64, and then cast back. If given, even
             empty, the types that TensorFlow or TFLite can't compute at all are widened too.
+
+    Raises:
+        TypeError: No primitive is given. The conversion raises it too, if the function's results
+            differ from JAX's in number, shape or type.
+
+    Example:
+        ```python
+        @rule(shrink_p, elementwise=True)
+        def shrink(ctx, x, *, threshold):
+            return x - tf.clip_by_value(x, -threshold, threshold)
+        ```
     """
     if not primitives or not all(isinstance(p, str | Primitive) for p in primitives):
         raise TypeError('rule takes JAX primitives or their names, as in @rule("my_primitive")')
@@ -61,6 +74,7 @@ def rule[RuleFunction: Callable[..., Any]](
         spec = inspect.getfullargspec(function)
         parameters = None if spec.varkw else frozenset(spec.args[1:] + spec.kwonlyargs)
         RULES.update(dict.fromkeys(names, Rule(function, elementwise, widen, parameters)))
+        DECLARED_ELEMENTWISE.update(dict.fromkeys(names, elementwise))
         return function
 
     return register
@@ -70,8 +84,16 @@ def rule[RuleFunction: Callable[..., Any]](
 pointwise = functools.partial(rule, elementwise=True, widen=())
 
 
-def is_elementwise(name: str | None) -> bool:
-    return name in RULES and RULES[name].elementwise
+def one_to_one(
+    ops: Mapping[str, Callable[..., tf.Tensor]], widen: Collection[tf.DType] | None = ()
+) -> None:
+    """Makes elementwise rules of functions that take the operands and nothing else."""
+
+    def as_rule(op: Callable[..., tf.Tensor]) -> Callable[..., tf.Tensor]:
+        return lambda ctx, *operands: op(*operands)
+
+    for name, op in ops.items():
+        pointwise(name, widen=widen)(as_rule(op))
 
 
 def apply_rule(

@@ -12,14 +12,12 @@ from typing import Any
 
 import tensorflow as tf
 
+from ..ir import is_static
 from ..ir.cost import is_small
 from .context import Context
-from .kernel import is_static
 from .tensors import reshaped
 
 MAX_IN_TURN = 256  # terms; their sum is off by 2e-6 at most in practice
-MAX_IN_LITE_ROW = 4096  # TFLite usually adds along a row in vector lanes
-MAX_IN_LANES = 2**14  # for oneDNN's softmax and layer norm
 _SYMBOLIC_CUTS = 2  # which leave a short sum of up to 256**3 terms
 
 
@@ -31,7 +29,7 @@ def would_drift(ctx: Context, shape: Sequence[Any], axes: Collection[int]) -> bo
     first = min(axis for axis in axes if shape[axis] != 1)
     if any(shape[axis] != 1 for axis in range(first, len(shape)) if axis not in axes):
         return True
-    return ctx.lite and not (is_static(length) and length <= MAX_IN_LITE_ROW)
+    return ctx.target.sums_in_turn and not (is_static(length) and length <= ctx.target.longest_row)
 
 
 def accurate_sum(
@@ -58,7 +56,7 @@ def _sum_middle_axis(ctx: Context, x: tf.Tensor, view: Sequence[Any]) -> tf.Tens
         while length > MAX_IN_TURN:
             x, length = _shorten(x, before, length, after)
         return tf.reduce_sum(x, 1)
-    if ctx.portable:  # TFLite, for one, has no float64
+    if not ctx.target.has_executor_ops:  # a converter may not know float64
         for _ in range(_SYMBOLIC_CUTS):
             x, length = _shorten(x, before, length, after)
         return tf.reduce_sum(x, 1)

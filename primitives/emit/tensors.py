@@ -7,10 +7,14 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from jax.core import ShapedArray
 
+from jax2tf._base.dtypes import physical_shape, to_tf
 from jax2tf._compat.tensorflow.grappler import pin
 
 from .context import Context
+
+type Binary = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
 
 MAX_BROADCAST_RANK = 5
 MAX_RANK = 7  # of the kernels that slice, pad, reverse and search
@@ -30,6 +34,11 @@ def broadcast(ctx: Context, x: tf.Tensor, shape: Sequence[Any], target: Sequence
     aligned = (1,) * (len(target) - len(shape)) + tuple(shape)
     repeats = [1 if have == want else want for have, want in zip(aligned, target)]
     return tf.tile(tf.reshape(x, ctx.shape(aligned)), ctx.shape(repeats))
+
+
+def zeros(ctx: Context, aval: ShapedArray) -> tf.Tensor:
+    zero = tf.constant(np.zeros((), to_tf(aval.dtype).as_numpy_dtype))
+    return broadcast(ctx, zero, (), physical_shape(aval))
 
 
 def reshaped(ctx: Context, x: tf.Tensor, shape: Sequence[Any]) -> tf.Tensor:
@@ -72,7 +81,7 @@ def refuse_empty_axes(
 
     A reshape fails in every runtime, whereas XLA drops an assertion and TFLite has none.
     """
-    unsure = [axis for axis in dilated if ctx.emitter.sizes.may_be_zero(shape[axis])]
+    unsure = [axis for axis in dilated if ctx.sizes.may_be_zero(shape[axis])]
     if not unsure:
         return x
     sizes = [ctx.size(size) for size in shape]

@@ -4,8 +4,8 @@ import collections
 import math
 from collections.abc import Collection, Iterator, Mapping
 
-from .editor import scalar_of
 from .graph import Value
+from .matching import scalar_of
 
 type Term = frozenset[tuple[Value, int]]  # values and their powers
 type Polynomial = dict[Term, float]

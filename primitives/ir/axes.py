@@ -1,14 +1,24 @@
-"""How the axes of two shapes with the same number of elements correspond."""
+"""Sizes and axes, and how those of two shapes with the same number of elements correspond."""
 
 import itertools
 import operator
 from collections.abc import Sequence
 from typing import Any
 
-type Shape = Sequence[Any]
+import jax
+
+from jax2tf._base.types import Shape
+
+type Dim = Any  # an integer, or one of JAX's symbolic sizes, whose class is private
 
 
-def axis_groups(before: Shape, after: Shape) -> list[tuple[list[int], list[int]]] | None:
+def is_static(*dims: Dim) -> bool:
+    return not any(map(jax.export.is_symbolic_dim, dims))
+
+
+def axis_groups(
+    before: Sequence[Dim], after: Sequence[Dim]
+) -> list[tuple[list[int], list[int]]] | None:
     """The smallest runs of axes that a reshape maps onto each other, leaving out unit axes.
 
     (b, t, 12, 64) -> (b*t, 768) gives [([0, 1], [0]), ([2, 3], [1])].
@@ -27,7 +37,7 @@ def axis_groups(before: Shape, after: Shape) -> list[tuple[list[int], list[int]]
     return groups if (old_start, new_start) == (len(old), len(new)) else None
 
 
-def regroup(operand: Shape, before: Shape, after: Shape) -> tuple[Any, ...] | None:
+def regroup(operand: Sequence[Dim], before: Sequence[Dim], after: Sequence[Dim]) -> Shape | None:
     """The shape that broadcasts against `after` as `operand` does against `before`, if any."""
     if not operand:
         return ()

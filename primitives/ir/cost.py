@@ -4,38 +4,41 @@ oneDNN wakes its threads for every op, which takes tens of microseconds. TensorF
 are slower for each element but start at once, so they win on small tensors, as in a decoding step.
 """
 
-import enum
 import math
-from collections.abc import Sequence
-from typing import Any
+import operator
+from collections.abc import Callable, Sequence
 
-from jax2tf._base.sizes import Sizes
-from jax2tf._compat.jax.jaxprs import dimension_variables
+from jax2tf._compat.jax.jaxprs import Factor, dimension_terms
+
+from .axes import Dim, is_static
 
 SMALL = 4096  # elements for each example
 _TYPICAL_LENGTH = 256
-_WORTH_HALVING = 2**20  # products for each example; below this, twice the ops cost too much
+_OPERATIONS: dict[str, Callable[..., int]] = {
+    "floordiv": operator.floordiv,
+    "mod": operator.mod,
+    "max": max,
+    "min": min,
+}
 
 
-class Halving(enum.Enum):
-    """How layers are chosen to run as two halves side by side. The fastest way comes first."""
-
-    BY_WORK = enum.auto()
-    BY_WEIGHTS = enum.auto()  # on which signatures with inputs of different sizes agree
-    NONE = enum.auto()
-
-
-def size_per_example(shape: Sequence[Any]) -> int:
+def size_per_example(shape: Sequence[Dim]) -> int:
     """The number of elements, if one dimension variable is the batch and the others are typical."""
-    names = set().union(*map(dimension_variables, shape))
-    sizes = Sizes(dict.fromkeys(names, _TYPICAL_LENGTH))
-    return math.prod(map(sizes.size, shape)) // (_TYPICAL_LENGTH if names else 1)
+    size = math.prod(map(_typical_size, shape))
+    return size if is_static(*shape) else size // _TYPICAL_LENGTH
 
 
-def is_small(shape: Sequence[Any]) -> bool:
+def is_small(shape: Sequence[Dim]) -> bool:
     return size_per_example(shape) <= SMALL
 
 
-def is_worth_halving(input_shape: Sequence[Any], outputs: int) -> bool:
-    """For a layer that maps the last axis of its input to this many outputs."""
-    return size_per_example((*input_shape, outputs)) >= _WORTH_HALVING
+def _typical_size(dim: Dim) -> int:
+    if is_static(dim):
+        return int(dim)
+    return sum(k * math.prod(map(_typical_factor, factors)) for k, factors in dimension_terms(dim))
+
+
+def _typical_factor(factor: Factor) -> int:
+    if isinstance(factor, str):
+        return _TYPICAL_LENGTH
+    return _OPERATIONS[factor[0]](*map(_typical_size, factor[1]))

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -11,21 +12,33 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
-from ..emit.context import trace
-from ..passes.weights.precompute import can_store
-from .graph import Graph, Node, Value, constant, inline
+from .evaluate import can_store
+from .graph import Graph, Node, Value, constant, inline, trace
+from .matching import broadcast_shape, producer
+from .traits import is_plain
 
 # A pattern returns what replaces the node's results, or None to leave the node alone.
-type Pattern = Callable[["Editor", Node], Value | Sequence[Value] | None]
+type Pattern = Callable[[Editor, Node], Value | Sequence[Value] | None]
 type Reader = Callable[[Node | None], bool]
 
-# These may answer differently each time, though JAX gives them no effect.
-IMPURE = frozenset({"rng_uniform", "call_tf", "pure_callback"})
+
+def matches(*ops: str, dtype: str | None = None) -> Callable[[Pattern], Pattern]:
+    """Offers a pattern only the nodes of these ops, and if `dtype` is given, of that type."""
+
+    def restrict(pattern: Pattern) -> Pattern:
+        @functools.wraps(pattern)
+        def restricted(edit: Editor, node: Node) -> Value | Sequence[Value] | None:
+            fits = node.op in ops and (dtype is None or node.output.dtype == dtype)
+            return pattern(edit, node) if fits else None
+
+        return restricted
+
+    return restrict
 
 
-def sweep(graph: Graph, patterns: Sequence[Pattern], frozen: Iterable[Value] = ()) -> None:
+def sweep(graph: Graph, patterns: Sequence[Pattern]) -> None:
     """Offers each node, and each node that a pattern adds, to the patterns in order."""
-    Editor(graph, patterns, frozen).rebuild(graph)
+    Editor(graph, patterns).rebuild(graph)
     remove_dead_nodes(graph, set())
 
 
@@ -56,21 +69,12 @@ def _prune_scan(node: Node, live: set[Value]) -> None:
     node.inputs, body.inputs = ([values[i] for i in kept] for values in (node.inputs, body.inputs))
 
 
-def is_plain(node: Node) -> bool:
-    """Whether the node is a function of ordinary arrays and nothing more."""
-    return not (node.has_effects or node.bodies or node.op in IMPURE) and all(
-        isinstance(getattr(value.aval, "dtype", None), np.dtype)
-        and value.dtype != jax.dtypes.float0
-        for value in (*node.inputs, *node.outputs)
-    )
-
-
 class Editor:
     """Builds the rewritten graph. Equal nodes are built once."""
 
-    def __init__(self, graph: Graph, patterns: Sequence[Pattern], frozen: Iterable[Value]) -> None:
+    def __init__(self, graph: Graph, patterns: Sequence[Pattern]) -> None:
         self._patterns = patterns
-        self._fixed = set(frozen)
+        self._fixed = set(graph.frozen)
         self._recomputed: set[Value] = set()  # fixed, but not stored: dequantized weights, say
         self.readers = graph.readers()  # as they were before the sweep
         self._uses = collections.Counter({v: len(nodes) for v, nodes in self.readers.items()})
@@ -247,27 +251,3 @@ def _identity(node: Node) -> Hashable:
     except TypeError:
         return node
     return node.op, tuple(node.inputs), params, tuple(value.shape for value in node.outputs)
-
-
-def broadcast_shape(values: Sequence[Value]) -> tuple[Any, ...]:
-    """The common shape of scalars and of arrays of one rank."""
-    shapes = [value.shape for value in values if value.ndim]
-    return tuple(next((d for d in dims if d != 1), 1) for dims in zip(*shapes, strict=True))
-
-
-def producer(value: Value, *ops: str) -> Node | None:
-    """The node that made the value, if it is one of these."""
-    return value.node if value.op in ops else None
-
-
-def plain_slice(value: Value) -> Node | None:
-    """The slice that made the value, if it has no strides."""
-    node = producer(value, "slice")
-    return node if node and all(stride == 1 for stride in node.params["strides"] or ()) else None
-
-
-def scalar_of(value: Value) -> Any:
-    """The number that a one-element constant holds, else None."""
-    return (
-        value.constant.item() if value.constant is not None and value.constant.size == 1 else None
-    )

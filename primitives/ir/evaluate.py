@@ -1,14 +1,16 @@
 """Running a graph's node in JAX, to fold it or to hand it to XLA."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..emit.registry import is_elementwise
-from .graph import Node
+from .axes import is_static
+from .graph import Node, Value
+from .traits import is_elementwise, is_plain
 
 # NumPy spares a compilation for each shape, and a copy of each weight that is only rearranged.
 _REARRANGEMENTS = ("transpose", "reshape", "broadcast_in_dim", "concatenate", "slice")
@@ -55,14 +57,9 @@ def can_evaluate(node: Node) -> bool:
     """Whether the node is a pure function of plain arrays of known shapes."""
     return (
         node.primitive is not None
-        and not node.has_effects
+        and is_plain(node)
         and (is_elementwise(node.op) or node.op in _REARRANGEMENTS or node.op in _FOLDABLE)
-        and all(
-            isinstance(value.dtype, np.dtype)
-            and value.dtype != jax.dtypes.float0
-            and not any(map(jax.export.is_symbolic_dim, value.shape))
-            for value in (*node.inputs, *node.outputs)
-        )
+        and all(is_static(*value.shape) for value in (*node.inputs, *node.outputs))
     )
 
 
@@ -77,3 +74,12 @@ def evaluate(node: Node, args: Sequence[np.ndarray]) -> list[np.ndarray]:
     wide = any(value.dtype.itemsize == 8 for value in (*node.inputs, *node.outputs))
     with jax.ensure_compile_time_eval(), jax.enable_x64(wide or jax.config.jax_enable_x64):
         return [np.asarray(result) for result in bind(node, *args)]
+
+
+def can_store(node: Node) -> bool:
+    """Whether to store the results in place of the operands, which a broadcast would outgrow."""
+    return can_evaluate(node) and _bytes(node.outputs) <= _bytes(node.inputs)
+
+
+def _bytes(values: Iterable[Value]) -> int:
+    return sum(math.prod(value.shape) * value.dtype.itemsize for value in values)

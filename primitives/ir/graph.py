@@ -7,15 +7,16 @@ through a loop's boundary, and moving a node out of a loop needs no change to it
 import collections
 import dataclasses
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.core import ShapedArray
 from jax.extend import core
 
-from jax2tf._base.dtypes import is_key
 from jax2tf._base.jaxprs import CALLS
+from jax2tf._base.types import PyTree
 from jax2tf._compat.jax.jaxprs import scan_counts
 
 CONTROL_FLOW = ("cond", "scan", "while")
@@ -98,6 +99,11 @@ class Graph:
     inputs: list[Value]
     nodes: list[Node]
     outputs: list[Value]
+    frozen: frozenset[Value] = frozenset()  # the inputs that never change: a model's weights
+
+    def nested(self) -> list[Graph]:
+        """Every body at any depth, the innermost first, and then this graph."""
+        return [*(body for node in self.walk() for body in node.bodies), self]
 
     def walk(self) -> Iterator[Node]:
         for node in self.nodes:
@@ -111,7 +117,7 @@ class Graph:
         for node in self.walk():
             for value in node.inputs:
                 found[value].append(node)
-        for graph in (self, *(body for node in self.walk() for body in node.bodies)):
+        for graph in self.nested():
             for value in graph.outputs:
                 found[value].append(None)
         return found
@@ -120,10 +126,18 @@ class Graph:
 def constant(array: Any, aval: Any = None) -> Value:
     if aval is None:
         aval = jax.core.ShapedArray(array.shape, array.dtype)
-    if is_key(aval.dtype):
+    if jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key):
         with jax.ensure_compile_time_eval():
             return Value(aval, constant=np.asarray(jax.random.key_data(array)))
     return Value(aval, constant=np.asarray(array, aval.dtype))
+
+
+def trace(fn: Callable[..., Any], avals: Sequence[ShapedArray]) -> tuple[core.Jaxpr, PyTree]:
+    """The jaxpr of `fn` on unsharded arrays of these types, and the structure of its result."""
+    specs = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals]
+    # The user's default is already in the equations that it was meant for.
+    with jax.default_matmul_precision(None):
+        return jax.make_jaxpr(lambda *args: fn(*args), return_shape=True)(*specs)
 
 
 def from_jaxpr(jaxpr: Any, captured: Sequence[Value] = (), site: Site = _TOP) -> Graph:

@@ -1,22 +1,71 @@
-"""What the runtime that a graph is written for can do."""
+"""The targets that a graph can be written for, by what each can do and what it must be spared.
+
+A rule asks `ctx.target` for one of these facts, and never which target it is. A new target is one
+more `Profile` here, and its pipeline in `passes/pipelines.py`.
+"""
 
 import dataclasses
-
-from .cost import Halving
 
 
 @dataclasses.dataclass(frozen=True)
 class Profile:
-    lite: bool = False
-    portable: bool = True
-    halving: Halving = Halving.NONE
+    """The defaults describe TensorFlow, for a graph that other runtimes' converters may read."""
 
-    @property
-    def splits_weights(self) -> bool:
-        return self.halving is not Halving.NONE
+    name: str
+    runtime: str = "TensorFlow"  # as an error calls it
+
+    # What the runtime has.
+    has_all_dtypes: bool = True  # or else, only float32 and int32 have every kernel
+    has_bit_ops: bool = True  # or else, only xor and a right shift, on up to 32 bits
+    has_math_library: bool = True  # erf, gamma, inverse and hyperbolic functions, log1p, expm1
+    has_linear_algebra: bool = True  # factorizations, solvers and every FFT
+    shares_buffers: bool = True  # in tensor lists, scatter updates and slices of whole rows
+    has_rare_ops: bool = True  # such as Cumprod, ClipByValue, Rint and EnsureShape
+    has_python: bool = True  # to call back into
+    has_executor_ops: bool = False  # what no converter reads, such as DeviceIndex
+
+    # What may process the graph, with faults that the rules work around.
+    is_graph_def: bool = True  # which Grappler rewrites, and tf2onnx may read
+    has_onednn: bool = True
+    has_xla: bool = True
+
+    # The faults of its own kernels.
+    sums_in_turn: bool = False  # along every axis, and in products and convolutions
+    longest_row: int = 2**14  # that its kernels for a softmax or a norm sum without drifting
+    maximum_drops_nan: bool = False
+    checks_maxima: bool = True  # whether one over an axis or a window gets a pass that finds NaN
+    selects_slowly: bool = True  # so that an addition is the faster way to mask
+    overwrites_loop_state: bool = False  # in order, so a value that changes place is lost
+
+    splits_weights: bool = False  # whether its pipeline may store a weight as two halves
 
 
-PORTABLE = Profile()
-LITE = Profile(lite=True)
-# For TensorFlow's own executor, with the fastest first.
-NATIVE = tuple(Profile(portable=False, halving=halving) for halving in Halving)
+PORTABLE = Profile("portable")
+
+LITE = Profile(
+    "lite",
+    runtime="TFLite",
+    has_all_dtypes=False,
+    has_bit_ops=False,
+    has_math_library=False,
+    has_linear_algebra=False,
+    shares_buffers=False,
+    has_rare_ops=False,
+    has_python=False,
+    is_graph_def=False,
+    has_onednn=False,
+    has_xla=False,
+    sums_in_turn=True,
+    longest_row=4096,
+    maximum_drops_nan=True,
+    checks_maxima=False,
+    selects_slowly=False,
+    overwrites_loop_state=True,
+)
+
+# For TensorFlow's own executor. Signatures with inputs of different sizes can disagree on which
+# layers do enough work to be halved, but not on which have enough weights.
+EXECUTOR = Profile("executor", has_executor_ops=True)
+HALVED_BY_WORK = dataclasses.replace(EXECUTOR, name="halved by work", splits_weights=True)
+HALVED_BY_WEIGHTS = dataclasses.replace(EXECUTOR, name="halved by weights", splits_weights=True)
+NATIVE = (HALVED_BY_WORK, HALVED_BY_WEIGHTS, EXECUTOR)  # the fastest first

@@ -1,101 +1,193 @@
-"""The rewrites that make graphs fast, and the order in which they run."""
+"""The passes that each target runs, in their order."""
 
-import dataclasses
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
-from ..ir.cost import Halving
-from ..ir.editor import Pattern, sweep
-from ..ir.graph import Graph, Value
+from ..ir import Graph, Pattern, profiles, sweep
 from . import simplify
+from .halves import pointwise, recurrent, two_lanes
 from .layers import (
     activations,
     clip,
     idle_mask,
     join_splits,
     layer_norm,
+    leaky_relu,
     mean,
     merge_lookups,
     softmax,
+    summed_operands,
     uniform,
 )
-from .layers.leaky_relu import leaky_relu
-from .layers.summed_operands import mark_summed_operands
 from .layout import (
     broadcast_operands,
     channels_last,
+    flip_kernel,
     gather_rows,
     keep_apart,
     lazy_broadcast,
     matmul,
-    pointwise,
     sink_reshapes,
     sink_transposes,
 )
-from .layout.flip_kernel import flip_kernel
-from .lite import builtin_activations
-from .lite.division import divide_by_shifting
-from .loops.batch_steps import batch_steps
-from .loops.cache_layout import lay_out_caches
-from .loops.hoist import hoist_invariants
-from .loops.update_in_place import update_in_place
-from .weights import bfloat16, fold_affine, recurrent_halves, two_lanes
+from .lite import builtin_activations, division
+from .loops import batch_steps, cache_layout, hoist, update_in_place
+from .weights import bfloat16, fold_affine
 
 
-@dataclasses.dataclass(frozen=True)
-class Options:
-    frozen: frozenset[Value] = frozenset()
-    precision: str | None = None
-    lite: bool = False
-    fuse: bool = True
-    portable: bool = True  # whether XLA or another runtime's converter may read the graph
-    halving: Halving = Halving.NONE
+class Pass(NamedTuple):
+    name: str
+    run: Callable[[Graph], None]
+    precision: str | None = None  # if set, the pass runs only where the user asked for this one
 
 
-def optimize(graph: Graph, options: Options) -> None:
-    def run(*patterns: Pattern) -> None:
-        sweep(graph, (*simplify.PATTERNS, *lazy_broadcast.PATTERNS, *patterns), options.frozen)
+def optimize(graph: Graph, pipeline: Sequence[Pass], precision: str | None = None) -> None:
+    for step in pipeline:
+        if step.precision in (None, precision):
+            step.run(graph)
 
-    run(*uniform.PATTERNS)
-    hoist_invariants(graph)
-    if not options.fuse:
-        return
 
-    # Recognize layers while they still have the shapes that their authors gave them.
-    run(*clip.PATTERNS, leaky_relu, *activations.PATTERNS, *mean.PATTERNS)
-    run(join_splits.add, merge_lookups.merge)
-    if options.lite:
-        run(softmax.lite_softmax, *builtin_activations.PATTERNS, divide_by_shifting)
-    else:
-        run(softmax.large_softmax, sink_reshapes.through_statistics, *layer_norm.PATTERNS)
+def only(*patterns: Pattern) -> Callable[[Graph], None]:
+    """One sweep of these patterns alone, for those whose work a simplification would undo."""
+    return lambda graph: sweep(graph, patterns)
 
-    # Choose layouts, and let the transposes and reshapes that this adds cancel each other.
-    batch_steps(graph)
-    lay_out_caches(graph)
-    run(
-        *channels_last.PATTERNS,
-        *matmul.PATTERNS,
-        *sink_transposes.PATTERNS,
-        *sink_reshapes.PATTERNS,
-        layer_norm.flatten_rows,
-    )
-    as_products = [pointwise.pattern_for(graph)] if options.halving is Halving.BY_WORK else []
-    run(*sink_reshapes.PATTERNS, *as_products)
 
-    # Move work into the weights, and spell what remains as Grappler's fusions expect.
-    run(fold_affine.fold, broadcast_operands.merge_scales, mean.in_two_stages)
-    run(fold_affine.bias_add, matmul.store_inputs_first, simplify.transpose_of_unit_axes)
-    if options.halving is not Halving.NONE:
-        run(*two_lanes.patterns(options.halving), recurrent_halves.pattern_for(graph))
-    if options.precision == "bfloat16":
-        run(*bfloat16.PATTERNS)
-    if not options.lite:
-        native = () if options.portable else (*keep_apart.NOT_PORTABLE, idle_mask.skip)
-        patterns = [broadcast_operands.lengthen_rows, *keep_apart.PATTERNS, *native]
-        sweep(graph, patterns, options.frozen)
-    mark_summed_operands(graph)
-    sweep(graph, [flip_kernel], options.frozen)
-    if not options.lite:
-        moves = matmul.batch_axes_first, simplify.transpose_of_unit_axes, gather_rows.transpose
-        sweep(graph, [*simplify.PATTERNS, *moves], options.frozen)
-    if not options.portable:
-        update_in_place(graph)
-    hoist_invariants(graph)
+def tidily(*patterns: Pattern) -> Callable[[Graph], None]:
+    """One sweep of these patterns, which see each node after it was simplified."""
+    return only(*simplify.PATTERNS, *lazy_broadcast.PATTERNS, *patterns)
+
+
+_HOIST = Pass("hoist invariants", hoist.hoist_invariants)
+
+# Every graph gets this much, even that of a rule which is written in JAX.
+MINIMAL = [Pass("simplify", tidily(uniform.scale_to_bounds)), _HOIST]
+
+# Layers are recognized while they still have the shapes that their authors gave them.
+_RECOGNIZE = [
+    *MINIMAL,
+    Pass(
+        "fuse activations",
+        tidily(clip.clip, leaky_relu.leaky_relu, activations.activation, mean.mean),
+    ),
+    Pass("merge splits and lookups", tidily(join_splits.add, merge_lookups.merge)),
+]
+_FUSE_FOR_ONEDNN = Pass(
+    "fuse softmax and layer norm",
+    tidily(softmax.large_softmax, sink_reshapes.through_statistics, *layer_norm.PATTERNS),
+)
+
+# The transposes and reshapes that these add then cancel each other.
+_LAY_OUT = [
+    Pass("batch the steps of scans", batch_steps.batch_steps),
+    Pass("lay out caches", cache_layout.lay_out_caches),
+    Pass(
+        "choose layouts",
+        tidily(
+            *channels_last.PATTERNS,
+            *matmul.PATTERNS,
+            *sink_transposes.PATTERNS,
+            *sink_reshapes.PATTERNS,
+            layer_norm.flatten_rows,
+        ),
+    ),
+]
+_SINK_RESHAPES = Pass("sink reshapes", tidily(*sink_reshapes.PATTERNS))
+
+# Work moves into the weights, and what remains is spelled as the runtime's fusions expect.
+_FOLD = [
+    Pass(
+        "fold scales", tidily(fold_affine.fold, broadcast_operands.merge_scales, mean.in_two_stages)
+    ),
+    Pass(
+        "spell dense layers",
+        tidily(fold_affine.bias_add, matmul.store_inputs_first, simplify.transpose_of_unit_axes),
+    ),
+]
+_NARROW = Pass("narrow to bfloat16", tidily(bfloat16.narrow), precision="bfloat16")
+
+_KEEP_APART = (broadcast_operands.lengthen_rows, keep_apart.swish, keep_apart.bias)
+_PREPARE_KERNELS = [
+    Pass("mark summed operands", summed_operands.mark_summed_operands),
+    Pass("flip kernels", only(flip_kernel.flip_kernel)),
+]
+_GATHER_ROWS = Pass(
+    "transpose by gathering",
+    only(
+        *simplify.PATTERNS,
+        matmul.batch_axes_first,
+        simplify.transpose_of_unit_axes,
+        gather_rows.transpose,
+    ),
+)
+_FINISH_FOR_EXECUTOR = [
+    _NARROW,
+    Pass(
+        "avoid slow kernels and idle masks",
+        only(*_KEEP_APART, keep_apart.bias_of_long_sums, keep_apart.bias_of_a_lane, idle_mask.skip),
+    ),
+    *_PREPARE_KERNELS,
+    _GATHER_ROWS,
+    Pass("update loop state in place", update_in_place.update_in_place),
+    _HOIST,
+]
+
+
+def _sink_reshapes_and_multiply(graph: Graph) -> None:
+    tidily(*sink_reshapes.PATTERNS, pointwise.pattern_for(graph))(graph)
+
+
+def _halve(*, by_work: bool) -> Pass:
+    lanes = two_lanes.patterns(by_work=by_work)
+    return Pass("halve layers", lambda graph: tidily(*lanes, recurrent.pattern_for(graph))(graph))
+
+
+PIPELINES: dict[profiles.Profile, list[Pass]] = {
+    profiles.PORTABLE: [
+        *_RECOGNIZE,
+        _FUSE_FOR_ONEDNN,
+        *_LAY_OUT,
+        _SINK_RESHAPES,
+        *_FOLD,
+        _NARROW,
+        Pass("avoid slow kernels", only(*_KEEP_APART)),
+        *_PREPARE_KERNELS,
+        _GATHER_ROWS,
+        _HOIST,
+    ],
+    profiles.LITE: [
+        *_RECOGNIZE,
+        Pass("use builtins", tidily(*builtin_activations.PATTERNS, division.divide_by_shifting)),
+        *_LAY_OUT,
+        _SINK_RESHAPES,
+        *_FOLD,
+        _NARROW,
+        *_PREPARE_KERNELS,
+        _HOIST,
+    ],
+    profiles.EXECUTOR: [
+        *_RECOGNIZE,
+        _FUSE_FOR_ONEDNN,
+        *_LAY_OUT,
+        _SINK_RESHAPES,
+        *_FOLD,
+        *_FINISH_FOR_EXECUTOR,
+    ],
+    profiles.HALVED_BY_WORK: [
+        *_RECOGNIZE,
+        _FUSE_FOR_ONEDNN,
+        *_LAY_OUT,
+        Pass("turn 1x1 convolutions into products", _sink_reshapes_and_multiply),
+        *_FOLD,
+        _halve(by_work=True),
+        *_FINISH_FOR_EXECUTOR,
+    ],
+    profiles.HALVED_BY_WEIGHTS: [
+        *_RECOGNIZE,
+        _FUSE_FOR_ONEDNN,
+        *_LAY_OUT,
+        _SINK_RESHAPES,
+        *_FOLD,
+        _halve(by_work=False),
+        *_FINISH_FOR_EXECUTOR,
+    ],
+}

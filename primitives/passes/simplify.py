@@ -10,9 +10,8 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 from jax import lax
 
-from ..ir.editor import Editor, producer, scalar_of
+from ..ir import Editor, Node, Value, constant, matches, producer, scalar_of
 from ..ir.evaluate import can_evaluate, evaluate
-from ..ir.graph import Node, Value, constant
 
 _IDENTITIES = frozenset(
     {"copy", "stop_gradient", "name", "device_put", "sharding_constraint", "reshard", "stage"}
@@ -67,8 +66,9 @@ def drop_neutral_operand(edit: Editor, node: Node) -> Value | None:
     return None
 
 
+@matches("integer_pow", "pow")
 def square(edit: Editor, node: Node) -> Value | None:
-    if node.op not in ("integer_pow", "pow") or node.output.dtype not in ("float32", "float64"):
+    if node.output.dtype not in ("float32", "float64"):
         return None
     x = node.inputs[0]
     exponent = node.params["y"] if node.op == "integer_pow" else scalar_of(node.inputs[1])
@@ -89,9 +89,8 @@ def merge_reshapes(edit: Editor, node: Node) -> Value | None:
     return edit.reshape(inner.inputs[0], node.output.shape) if inner else None
 
 
+@matches("transpose")
 def merge_transposes(edit: Editor, node: Node) -> Value | None:
-    if node.op != "transpose":
-        return None
     (x,), order = node.inputs, node.params["permutation"]
     if list(order) == sorted(order):
         return x
@@ -106,17 +105,17 @@ def cancel_reversals(edit: Editor, node: Node) -> Value | None:
     return inner.inputs[0] if inner and inner.params == node.params else None
 
 
+@matches("transpose")
 def transpose_of_unit_axes(edit: Editor, node: Node) -> Value | None:
     """Moving only axes of size 1 moves no data."""
-    if node.op != "transpose":
-        return None
     moved = [i for i in node.params["permutation"] if node.inputs[0].shape[i] != 1]
     return edit.reshape(node.inputs[0], node.output.shape) if moved == sorted(moved) else None
 
 
+@matches("broadcast_in_dim")
 def split_broadcast(edit: Editor, node: Node) -> Value | None:
     """broadcast_in_dim(x) -> stretch(reshape(x)), since the stretch can often be left out."""
-    if node.op != "broadcast_in_dim" or not _is_sorted(node, "broadcast_dimensions"):
+    if not _is_sorted(node, "broadcast_dimensions"):
         return None
     x, shape = node.inputs[0], node.output.shape
     if inner := producer(x, "broadcast_in_dim"):
@@ -129,9 +128,10 @@ def split_broadcast(edit: Editor, node: Node) -> Value | None:
     return edit.broadcast(edit.reshape(x, [sizes.get(i, 1) for i in range(len(shape))]), shape)
 
 
+@matches("gather")
 def constant_index(edit: Editor, node: Node) -> Value | None:
     """x[:, 0] is a gather when a size is symbolic; a slice is faster."""
-    if node.op != "gather" or node.inputs[1].ndim != 1 or node.inputs[1].constant is None:
+    if node.inputs[1].ndim != 1 or node.inputs[1].constant is None:
         return None
     x, sizes = node.inputs[0], node.params["slice_sizes"]
     given = dict(zip(node.params["dimension_numbers"].start_index_map, node.inputs[1].constant))

@@ -10,13 +10,23 @@ from jax import lax
 from jax2tf._base.dtypes import to_tf
 from jax2tf._compat.tensorflow.grappler import pin
 
-from ..emit.context import Context, Declined
-from ..emit.emulation import BOOL, HALF
-from ..emit.registry import pointwise
+from ..emit import BOOL, HALF, Context, Declined, one_to_one, pointwise
 from ..emit.tensors import as_signed, copy_sign, horner, like, made_by, reinterpret, shield
 
 _SUMS = ("AddV2", "Sub")
 _PRODUCTS = ("Mul", "RealDiv")
+
+
+one_to_one(
+    {
+        "abs": lambda x: x if x.dtype.is_unsigned else tf.abs(x),
+        "neg": lambda x: reinterpret(-as_signed(x), x.dtype) if x.dtype.is_unsigned else -x,
+        "floor": tf.floor,
+        "ceil": tf.math.ceil,
+        "one_minus_square": lambda x: (1 - x) * (1 + x),  # 1 - x*x would cancel near 1
+    }
+)
+one_to_one({"cbrt": lambda x: copy_sign(tf.pow(tf.abs(x), 1 / 3), x)}, widen=HALF)
 
 
 def _operands(op_types: tuple[str, ...], *operands: tf.Tensor) -> list[tf.Tensor]:
@@ -70,8 +80,8 @@ def _divide(ctx: Context, x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
 
 def _integer_quotient(ctx: Context, x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
     """Rounds towards zero. In JAX, x / 0 is all ones and MIN / -1 wraps; TensorFlow would fail."""
-    if ctx.lite and x.dtype.size > 4:
-        raise Declined("TFLite can't divide uint32 or 64-bit integers")
+    if x.dtype.size > 4 and not ctx.target.has_all_dtypes:
+        raise Declined(f"{ctx.target.runtime} can't divide uint32 or 64-bit integers")
     divisor = ctx.constant(1)
     if divisor is not None and np.all(divisor > 0):
         return tf.raw_ops.Div(x=x, y=y)
@@ -83,7 +93,7 @@ def _integer_quotient(ctx: Context, x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
 
 @pointwise("rem", widen=HALF)
 def _remainder(ctx: Context, x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
-    if x.dtype.is_integer and not (ctx.lite and x.dtype == tf.int64):
+    if x.dtype.is_integer and (ctx.target.has_all_dtypes or x.dtype != tf.int64):
         return x - _integer_quotient(ctx, x, y) * y
     # FloorMod is the one remainder that every runtime has. On magnitudes it truncates.
     if x.dtype.is_floating:
@@ -91,16 +101,6 @@ def _remainder(ctx: Context, x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
     by_zero = tf.equal(y, 0)
     size = tf.math.floormod(tf.maximum(x, -x), tf.where(by_zero, like(y, 1), tf.maximum(y, -y)))
     return tf.where(by_zero, x, tf.where(x < 0, -size, size))
-
-
-@pointwise("neg")
-def _negate(ctx: Context, x: tf.Tensor) -> tf.Tensor:
-    return reinterpret(-as_signed(x), x.dtype) if x.dtype.is_unsigned else -x
-
-
-@pointwise("abs")
-def _abs(ctx: Context, x: tf.Tensor) -> tf.Tensor:
-    return x if x.dtype.is_unsigned else tf.abs(x)
 
 
 @pointwise("sign")
@@ -114,12 +114,7 @@ def _sign(ctx: Context, x: tf.Tensor) -> tf.Tensor:
 
 @pointwise("square", widen=BOOL)
 def _square(ctx: Context, x: tf.Tensor) -> tf.Tensor:
-    return x * x if ctx.lite and x.dtype.is_integer else tf.square(x)
-
-
-@pointwise("one_minus_square")
-def _one_minus_square(ctx: Context, x: tf.Tensor) -> tf.Tensor:
-    return (1 - x) * (1 + x)  # 1 - x*x would cancel near 1
+    return x * x if x.dtype.is_integer and not ctx.target.has_all_dtypes else tf.square(x)
 
 
 @pointwise("integer_pow", widen=HALF)
@@ -143,7 +138,7 @@ def _power(ctx: Context, x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
         at_zero = tf.cast(tf.equal(y, 0), x.dtype)
         defined = tf.equal(y, 0) | (tf.equal(x, 0) & (tf.math.real(y) > 0))
         return tf.where(defined, at_zero, tf.pow(x, y))
-    if x.dtype.is_floating and _is_all(ctx.constant(1), 0.5) and not ctx.lite:
+    if x.dtype.is_floating and _is_all(ctx.constant(1), 0.5) and ctx.target.is_graph_def:
         # Grappler will take a square root, which differs from a power at -0 and -inf.
         return tf.abs(tf.pow(tf.where(tf.equal(x, -np.inf), like(x, np.inf), x), y))
     return tf.pow(x, y)
@@ -151,7 +146,7 @@ def _power(ctx: Context, x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
 
 @pointwise("fma", "fmuladd", widen=HALF)
 def _fused_multiply_add(ctx: Context, x: tf.Tensor, y: tf.Tensor, z: tf.Tensor) -> tf.Tensor:
-    if x.dtype == tf.float32 and not ctx.lite:  # the product is exact in float64
+    if x.dtype == tf.float32 and ctx.target.has_all_dtypes:  # the product is exact in float64
         wide_x, wide_y, wide_z = (tf.cast(operand, tf.float64) for operand in (x, y, z))
         return tf.cast(wide_x * wide_y + wide_z, x.dtype)
     return x * y + z
@@ -165,25 +160,10 @@ def _polynomial(
     return total if len(coefficients) > 1 else total + tf.zeros_like(x)
 
 
-@pointwise("floor")
-def _floor(ctx: Context, x: tf.Tensor) -> tf.Tensor:
-    return tf.floor(x)
-
-
-@pointwise("ceil")
-def _ceil(ctx: Context, x: tf.Tensor) -> tf.Tensor:
-    return tf.math.ceil(x)
-
-
 @pointwise("round", widen=HALF)
 def _round(ctx: Context, x: tf.Tensor, *, rounding_method: lax.RoundingMethod) -> tf.Tensor:
     if rounding_method == lax.RoundingMethod.TO_NEAREST_EVEN:
-        return tf.round(x) if ctx.lite else tf.math.rint(x)
+        return tf.math.rint(x) if ctx.target.has_rare_ops else tf.round(x)
     size = tf.abs(x)
     whole = tf.floor(size)
     return (whole + tf.cast(size - whole >= 0.5, x.dtype)) * _sign(ctx, x)
-
-
-@pointwise("cbrt", widen=HALF)
-def _cube_root(ctx: Context, x: tf.Tensor) -> tf.Tensor:
-    return copy_sign(tf.pow(tf.abs(x), 1 / 3), x)

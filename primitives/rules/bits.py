@@ -11,17 +11,18 @@ import jax.numpy as jnp
 import numpy as np
 import tensorflow as tf
 
-from ..emit.context import Context, Declined
+from ..emit import Context, Declined, pointwise, rule
 from ..emit.emulation import is_storage_only
-from ..emit.registry import pointwise, rule
-from ..emit.tensors import as_signed, as_unsigned, like, made_by, reinterpret, shield
-
-type Binary = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
+from ..emit.tensors import Binary, as_signed, as_unsigned, like, made_by, reinterpret, shield
 
 
-def _in_int32(op: Binary, x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
+def _lacks_bit_ops(ctx: Context, x: tf.Tensor) -> bool:
+    return not ctx.target.has_bit_ops or is_storage_only(x.dtype)
+
+
+def _in_int32(ctx: Context, op: Binary, x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
     if x.dtype.size > 4:
-        raise Declined("TFLite has no bit operations on 64-bit integers")
+        raise Declined(f"{ctx.target.runtime} has no bit operations on 64-bit integers")
     if x.dtype.size == 4:
         return reinterpret(op(as_signed(x), as_signed(y)), x.dtype)
     return tf.cast(op(tf.cast(x, tf.int32), tf.cast(y, tf.int32)), x.dtype)
@@ -39,8 +40,8 @@ def _and(ctx: Context, x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
         return tf.logical_and(x, y)
     if (mask := ctx.constant(1)) is not None and mask.ndim == 0 and ~mask == 0:
         return x  # as in making a PRNG key, which should convert to TFLite from any graph
-    if ctx.lite or is_storage_only(x.dtype):
-        return _in_int32(_and_from_xor, x, y)
+    if _lacks_bit_ops(ctx, x):
+        return _in_int32(ctx, _and_from_xor, x, y)
     return tf.bitwise.bitwise_and(x, y)
 
 
@@ -58,8 +59,8 @@ def _or(ctx: Context, x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
         return tf.logical_or(x, y)
     if _fills_shifted_bits(x, ctx.constant(1)):
         return tf.bitwise.bitwise_xor(x, y)
-    if ctx.lite or is_storage_only(x.dtype):
-        return _in_int32(lambda a, b: a + b - _and_from_xor(a, b), x, y)
+    if _lacks_bit_ops(ctx, x):
+        return _in_int32(ctx, lambda a, b: a + b - _and_from_xor(a, b), x, y)
     return tf.bitwise.bitwise_or(x, y)
 
 
@@ -67,8 +68,8 @@ def _or(ctx: Context, x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
 def _xor(ctx: Context, x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
     if x.dtype == tf.bool:
         return tf.not_equal(x, y)
-    if ctx.lite or is_storage_only(x.dtype):
-        return _in_int32(tf.bitwise.bitwise_xor, x, y)
+    if _lacks_bit_ops(ctx, x):
+        return _in_int32(ctx, tf.bitwise.bitwise_xor, x, y)
     return tf.bitwise.bitwise_xor(x, y)
 
 
@@ -97,8 +98,9 @@ def _shift(
     shifted = shift(x, tf.cast(tf.where(fits, count, width - 1), x.dtype))
     if saturate:
         return shifted
-    keep = functools.partial(tf.where, fits)
-    return _in_int32(keep, shifted, like(x, 0)) if ctx.lite else keep(shifted, like(x, 0))
+    if ctx.target.has_all_dtypes:
+        return tf.where(fits, shifted, like(x, 0))
+    return _in_int32(ctx, functools.partial(tf.where, fits), shifted, like(x, 0))
 
 
 def _times_power_of_two(x: tf.Tensor, amount: tf.Tensor) -> tf.Tensor:
@@ -107,8 +109,8 @@ def _times_power_of_two(x: tf.Tensor, amount: tf.Tensor) -> tf.Tensor:
 
 @rule("shift_left", elementwise=True)
 def _shift_left(ctx: Context, x: tf.Tensor, amount: tf.Tensor) -> tf.Tensor:
-    if ctx.lite:
-        return _shift(ctx, lambda x, n: _in_int32(_times_power_of_two, x, n), x, amount)
+    if not ctx.target.has_bit_ops:
+        return _shift(ctx, lambda x, n: _in_int32(ctx, _times_power_of_two, x, n), x, amount)
     return _shift(ctx, tf.bitwise.left_shift, x, amount)
 
 

@@ -10,8 +10,7 @@ import tensorflow as tf
 
 from jax2tf._base.dtypes import is_key, tensor_spec
 
-from ..emit.context import Context, Declined
-from ..emit.registry import rule
+from ..emit import Context, Declined, rule
 
 
 @rule("debug_callback", "debug_print")
@@ -31,8 +30,8 @@ def _call_python(
     ctx: Context, callback: Callable[..., Any], operands: Sequence[tf.Tensor]
 ) -> list[tf.Tensor]:
     """A stateful op, so that TensorFlow keeps it and runs it in program order."""
-    if ctx.lite:
-        raise Declined("TFLite cannot call back into Python")
+    if not ctx.target.has_python:
+        raise Declined(f"{ctx.target.runtime} cannot call back into Python")
     in_avals, specs = ctx.in_avals, [tensor_spec(aval) for aval in ctx.out_avals]
     x64 = jax.config.jax_enable_x64  # TensorFlow calls from a thread of its own
 

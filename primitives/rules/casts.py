@@ -8,10 +8,11 @@ import tensorflow as tf
 
 from jax2tf._base.dtypes import to_tf
 
-from ..emit.context import Context, Declined
+from ..emit import Context, Declined, one_to_one, pointwise, rule
 from ..emit.emulation import is_storage_only, wider
-from ..emit.registry import pointwise, rule
 from ..emit.tensors import as_unsigned, like, reinterpret, shield
+
+one_to_one({"real": tf.math.real, "imag": tf.math.imag, "complex": tf.complex})
 
 
 @rule("convert_element_type", elementwise=True)
@@ -78,21 +79,6 @@ def _reduce_precision(
         size = tf.where(exponent > bias + new_bias, as_unsigned(like(x, np.inf)), size)
         size = tf.where(exponent <= bias - new_bias, like(size, 0), size)
     return tf.where(tf.math.is_nan(x), x, tf.bitcast(sign + size, x.dtype))
-
-
-@pointwise("real")
-def _real(ctx: Context, z: tf.Tensor) -> tf.Tensor:
-    return tf.math.real(z)
-
-
-@pointwise("imag")
-def _imaginary(ctx: Context, z: tf.Tensor) -> tf.Tensor:
-    return tf.math.imag(z)
-
-
-@pointwise("complex")
-def _complex(ctx: Context, real: tf.Tensor, imaginary: tf.Tensor) -> tf.Tensor:
-    return tf.complex(real, imaginary)
 
 
 @pointwise("conj")

@@ -8,9 +8,7 @@ import tensorflow as tf
 from jax2tf._portable import COLLECTIVES
 from jax2tf._portable.devices import on_one_device
 
-from ..emit.context import Context
-from ..emit.kernel import register_forms
-from ..emit.registry import rule
+from ..emit import Context, register_forms, rule
 
 register_forms(COLLECTIVES, widen=None)
 

@@ -1,19 +1,14 @@
 """Comparisons, and the choices made with them: select, max, min and clamp."""
 
 import functools
-from collections.abc import Callable
 
 import numpy as np
 import tensorflow as tf
 
 from jax2tf._base.dtypes import is_key
 
-from ..emit.context import Context
-from ..emit.emulation import BOOL
-from ..emit.registry import pointwise, rule
-from ..emit.tensors import as_signed, broadcast, like
-
-type Binary = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
+from ..emit import BOOL, Context, one_to_one, pointwise, rule
+from ..emit.tensors import Binary, as_signed, broadcast, like
 
 
 @pointwise("eq")
@@ -38,11 +33,7 @@ def _ordered(compare: Binary, x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
     return tf.where(tf.equal(*real), compare(*imaginary), compare(*real))
 
 
-def _compare(compare: Binary, ctx: Context, x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
-    return _ordered(compare, x, y)
-
-
-def _compare_totally(compare: Binary, ctx: Context, x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
+def _totally_ordered(compare: Binary, x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
     return compare(_total_order(x), _total_order(y))
 
 
@@ -54,17 +45,18 @@ def _total_order(x: tf.Tensor) -> tf.Tensor:
     return tf.where(bits < 0, like(bits, bits.dtype.max) - bits, bits)
 
 
-_ORDERS = {"lt": tf.less, "le": tf.less_equal, "gt": tf.greater, "ge": tf.greater_equal}
-_TOTAL_ORDERS = {"lt_to": tf.less, "le_to": tf.less_equal, "eq_to": tf.equal}
-for _name, _op in _ORDERS.items():
-    pointwise(_name)(functools.partial(_compare, _op))
-for _name, _op in _TOTAL_ORDERS.items():
-    pointwise(_name)(functools.partial(_compare_totally, _op))
-
-
-@pointwise("is_finite")
-def _is_finite(ctx: Context, x: tf.Tensor) -> tf.Tensor:
-    return tf.abs(x) < np.inf  # TFLite and ONNX have no IsFinite
+one_to_one(
+    {
+        "lt": functools.partial(_ordered, tf.less),
+        "le": functools.partial(_ordered, tf.less_equal),
+        "gt": functools.partial(_ordered, tf.greater),
+        "ge": functools.partial(_ordered, tf.greater_equal),
+        "lt_to": functools.partial(_totally_ordered, tf.less),
+        "le_to": functools.partial(_totally_ordered, tf.less_equal),
+        "eq_to": functools.partial(_totally_ordered, tf.equal),
+        "is_finite": lambda x: tf.abs(x) < np.inf,  # TFLite and ONNX have no IsFinite
+    }
+)
 
 
 @pointwise("select_n")
@@ -110,7 +102,7 @@ def _extreme(
     pick = tf.maximum if largest else tf.minimum
     if x.dtype.is_integer:
         return pick(x, y)
-    if ctx.lite:  # whose op may drop a NaN
+    if ctx.target.maximum_drops_nan:
         return tf.where((x > y if largest else x < y) | tf.not_equal(x, x), x, y)
     if known_x is not None:
         x, y, known_y = y, x, known_x

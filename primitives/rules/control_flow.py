@@ -10,8 +10,7 @@ from jax import lax
 from jax2tf._base.dtypes import physical_shape, tensor_spec
 from jax2tf._base.types import Tensors
 
-from ..emit.context import Context
-from ..emit.registry import rule
+from ..emit import Context, rule
 
 
 @rule("cond")
@@ -40,7 +39,7 @@ def _while(ctx: Context, *initial: tf.Tensor) -> Tensors:
         new = step(*state)
         if batched:  # under vmap, the members that have finished keep their state
             new = [_keep_finished(ctx, running, *pair) for pair in zip(new, state, ctx.out_avals)]
-        elif ctx.lite:
+        elif ctx.target.overwrites_loop_state:
             new = _copy_moved(ctx, running, new, state)
         return [*test(*new), *new]
 
@@ -84,14 +83,15 @@ def _copy_moved(ctx: Context, true: tf.Tensor, new: Tensors, old: Sequence[tf.Te
 def _scan(ctx: Context, *operands: tf.Tensor, carried: int, length: Any, reverse: bool) -> Tensors:
     (body,) = ctx.bodies
     initial, sequences = operands[:carried], operands[carried:]
-    stacks = [(_ArrayStack if ctx.lite else _ListStack)(ctx, a) for a in ctx.out_avals[carried:]]
+    stack_type = _ListStack if ctx.target.shares_buffers else _ArrayStack
+    stacks = [stack_type(ctx, aval) for aval in ctx.out_avals[carried:]]
     steps = ctx.size(length)
     if isinstance(steps, int) and steps == 0:
         return [*initial, *(_zeros(ctx, aval) for aval in ctx.out_avals[carried:])]
 
     def advance(index: tf.Tensor, *state: tf.Tensor) -> Tensors:
         results = body(*state[:carried], *(_row(ctx, sequence, index) for sequence in sequences))
-        if ctx.lite:
+        if ctx.target.overwrites_loop_state:
             results[:carried] = _copy_moved(ctx, index >= 0, results[:carried], state[:carried])
         written = [
             stack.write(held, index, row)
@@ -123,7 +123,7 @@ def _loop(
 
 def _row(ctx: Context, sequence: tf.Tensor, index: tf.Tensor) -> tf.Tensor:
     # A slice along the first axis shares its operand's memory; a gather copies.
-    return tf.gather(sequence, index) if ctx.lite else sequence[index]
+    return sequence[index] if ctx.target.shares_buffers else tf.gather(sequence, index)
 
 
 def _zeros(ctx: Context, aval: Any) -> tf.Tensor:

@@ -14,10 +14,10 @@ from jax import lax
 
 from jax2tf._compat.tensorflow.grappler import pin
 
-from ..emit.context import Context
-from ..emit.kernel import is_static, jax_rule, tf_kernel
+from ..emit import Context, jax_rule, tf_kernel
 from ..emit.tensors import extend_to, refuse_empty_axes
-from ..ir.window import MAX_TAPS, Axis, named_padding, pad_axes, take_windows
+from ..emit.window import MAX_TAPS, Axis, named_padding, pad_axes, take_windows
+from ..ir import is_static
 from .dot import product_dtype
 
 
@@ -37,7 +37,7 @@ def _conv_general_dilated(
     preferred_element_type: Any,
     flipped: bool = False,
 ) -> jax.Array:
-    if flipped:  # see rewrites/flip_kernel.py
+    if flipped:  # see passes/layout/flip_kernel.py
         rhs = lax.rev(rhs.mT, range(rhs.ndim - 2))
     if 0 in lhs.shape or 0 in rhs.shape:
         return jnp.zeros(ctx.out_aval.shape, ctx.out_aval.dtype)
@@ -82,7 +82,7 @@ def _convolve(
         x, axes = pad_axes(x, 0, axes)
 
     taps = math.prod(kernel.shape[:-2])
-    adds_in_turn = ctx.lite or (groups != 1 and kernel.shape[-2] == 1)
+    adds_in_turn = ctx.target.sums_in_turn or (groups != 1 and kernel.shape[-2] == 1)
     if adds_in_turn and is_static(taps) and taps > MAX_TAPS and x.dtype == np.float32:
         return _in_two_parts(ctx, x, kernel, axes, groups)
     if groups == 1:
@@ -131,7 +131,7 @@ def _batch_grouped(
         and len(axes) == 2
         and all(axis.stride == 1 and axis.dilation == axes[0].dilation for axis in axes)
     )
-    if ctx.lite or not depthwise:  # groups of the batch become groups of features
+    if not (depthwise and ctx.target.has_rare_ops):  # groups of the batch become groups of features
         x = jnp.moveaxis(x.reshape(groups, x.shape[0] // groups, *x.shape[1:]), 0, -2)
         return _convolve(ctx, lax.collapse(x, -2), kernel, axes, groups)
     shape = (axes[0].count, axes[1].count, groups, kernel.shape[-1] // groups)
@@ -181,7 +181,7 @@ def _depthwise(ctx: Context, x: jax.Array, kernel: jax.Array, axes: Sequence[Axi
     shape = _result_shape(x, kernel, axes)
     padding: Any = named_padding(x, axes)
     # Explicit padding saves a pass over the image, and costs one over the result for its bias.
-    if not padding and axes[0].stride > 1 and not ctx.portable:
+    if not padding and axes[0].stride > 1 and ctx.target.has_executor_ops:
         padding = _explicit_padding(axes)
     if not padding:
         (x, axes), padding = pad_axes(x, 0, axes), "VALID"
@@ -211,7 +211,7 @@ def _run(
     shape: Sequence[Any],
 ) -> jax.Array:
     """Keeps empty operands and results from oneDNN, which fails or returns a wrong shape."""
-    may_be_zero = ctx.emitter.sizes.may_be_zero
+    may_be_zero = ctx.sizes.may_be_zero
     groups = x.shape[-1] // kernel.shape[-2]
 
     def extended(x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
@@ -230,7 +230,7 @@ def _run(
         tf.raw_ops.Assert(condition=tf.size(x) > 0, data=["a convolution's image has no pixels"])
         return convolve(x, kernel)
 
-    if ctx.lite:
+    if not ctx.target.has_onednn:
         run = convolve
     elif any(map(may_be_zero, (x.shape[0], *kernel.shape))) or not all(a.has_windows for a in axes):
         run = extended
@@ -252,7 +252,7 @@ def _transposed(ctx: Context, x: jax.Array, kernel: jax.Array, axes: Sequence[Ax
     dilated = [index for index, stride in enumerate(strides) if stride > 1]
 
     def transposed(images: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
-        if not (ctx.lite or is_static(*x.shape)):
+        if ctx.target.is_graph_def and not is_static(*x.shape):
             # tf2onnx shifts the result by a pixel if it has lost track of the image's size.
             images = tf.reshape(images, ctx.shape(x.shape))
         images = refuse_empty_axes(ctx, images, x.shape, dilated)

@@ -13,9 +13,9 @@ from jax import lax
 
 from jax2tf._compat.jax.definitions import definition
 
-from ..emit.context import Context
-from ..emit.kernel import computing_dtype, is_static, jax_rule, tf_kernel
+from ..emit import Context, computing_dtype, jax_rule, tf_kernel
 from ..emit.sums import MAX_IN_TURN
+from ..ir import is_static
 from ..ir.cost import SMALL, size_per_example
 
 _MAX_BATCH_AXES = 3  # TFLite's limit
@@ -27,7 +27,7 @@ _FEW_RESULTS = 256  # oneDNN cuts the sums of a larger product itself
 def product_dtype(ctx: Context) -> np.dtype:
     """The type in which a product or a convolution of the first two operands is computed."""
     dtypes = [aval.dtype for aval in (*ctx.in_avals[:2], ctx.out_aval)]
-    if not ctx.lite and all(dtype == jnp.bfloat16 for dtype in dtypes):
+    if ctx.target.has_all_dtypes and all(dtype == jnp.bfloat16 for dtype in dtypes):
         return dtypes[0]
     return computing_dtype(*dtypes)
 
@@ -82,11 +82,11 @@ def _multiply(
     is_short = is_static(terms) and terms <= MAX_IN_TURN
     vectors = rows == columns == 1 and a.dtype != jnp.bfloat16 and (a.ndim > 2 or not is_short)
     # On vectors, BatchMatMul is slow and MatMul adds in turn. TFLite has neither for integers.
-    if vectors or (ctx.lite and jnp.issubdtype(a.dtype, jnp.integer)):
+    if vectors or (jnp.issubdtype(a.dtype, jnp.integer) and not ctx.target.has_all_dtypes):
         a, b = a.mT if transpose_a else a, b if transpose_b else b.mT
         return lax.reduce_sum(jnp.expand_dims(a, -2) * jnp.expand_dims(b, -3), [a.ndim])
     is_thin = is_static(rows, columns) and rows * columns <= _FEW_RESULTS
-    adds_in_turn = a.dtype == np.float32 and (ctx.lite or is_thin)
+    adds_in_turn = a.dtype == np.float32 and (ctx.target.sums_in_turn or is_thin)
     if adds_in_turn and is_static(terms) and terms > _LONGEST_SUM:
         stack = a.shape[:-2]
         a, b = _pieces(a, sums_last=not transpose_a), _pieces(b, sums_last=transpose_b)
@@ -102,7 +102,7 @@ def _multiply(
     def matmul(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
         if a.shape.rank == 2:
             return tf.raw_ops.MatMul(a=a, b=b, transpose_a=transpose_a, transpose_b=transpose_b)
-        if little_work and not ctx.lite:  # oneDNN takes over the other version only
+        if little_work and ctx.target.has_onednn:  # oneDNN takes over the other version only
             return tf.raw_ops.BatchMatMulV3(
                 x=a, y=b, Tout=a.dtype, adj_x=transpose_a, adj_y=transpose_b
             )

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import tensorflow as tf
 from jax.lax import FftType
 
-from ..emit.context import Context, Declined
-from ..emit.kernel import is_static, jax_rule, tf_kernel
+from ..emit import Context, Declined, jax_rule, tf_kernel
+from ..ir import is_static
 
 # By the number of axes, from one to three.
 _KERNELS = {
@@ -22,8 +22,10 @@ _KERNELS = {
 
 @jax_rule("fft")
 def _fft(ctx: Context, x: jax.Array, *, fft_type: FftType, fft_lengths: Sequence[Any]) -> jax.Array:
-    if ctx.lite and not (fft_type == FftType.RFFT and _fits_lite(fft_lengths)):
-        raise Declined("TFLite has only real forward FFTs, on one or two axes of a power of two")
+    if not (ctx.target.has_linear_algebra or _is_basic(fft_type, fft_lengths)):
+        raise Declined(
+            f"{ctx.target.runtime} has only real forward FFTs, on one or two axes of a power of two"
+        )
     shape, dtype = ctx.out_aval.shape, ctx.out_aval.dtype
     if 0 in x.shape:
         return jnp.zeros(shape, dtype)
@@ -46,7 +48,10 @@ def _fft(ctx: Context, x: jax.Array, *, fft_type: FftType, fft_lengths: Sequence
     return x
 
 
-def _fits_lite(lengths: Sequence[Any]) -> bool:
+def _is_basic(fft_type: FftType, lengths: Sequence[Any]) -> bool:
     return (
-        len(lengths) <= 2 and is_static(*lengths) and all(int(n).bit_count() == 1 for n in lengths)
+        fft_type == FftType.RFFT
+        and len(lengths) <= 2
+        and is_static(*lengths)
+        and all(int(n).bit_count() == 1 for n in lengths)
     )

@@ -9,9 +9,8 @@ import numpy as np
 import tensorflow as tf
 from jax import lax
 
-from ..emit.context import Context
+from ..emit import Context, jax_rule, tf_kernel
 from ..emit.indexing import Windows, clamp_starts, locate, take
-from ..emit.kernel import jax_rule, tf_kernel
 from ..emit.tensors import MAX_RANK
 
 
@@ -43,7 +42,7 @@ def _gather(
 
     shape = [size if axis in batch_axes else 1 for axis, size in enumerate(result.shape)]
     valid = windows.valid.reshape(shape)
-    if result.dtype == np.float32 and np.isnan(fill_value) and not ctx.lite:
+    if result.dtype == np.float32 and np.isnan(fill_value) and ctx.target.selects_slowly:
         # Every embedding lookup comes here, and a broadcast add is much faster than a select.
         return result + jnp.where(valid, np.float32(-0.0), np.float32(np.nan))
     return jnp.where(valid, result, np.asarray(fill_value).astype(result.dtype))

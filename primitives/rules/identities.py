@@ -6,8 +6,7 @@ import tensorflow as tf
 
 from jax2tf._compat.tensorflow.grappler import pin
 
-from ..emit.context import Context, Declined
-from ..emit.registry import rule
+from ..emit import Context, Declined, rule
 
 
 @rule("copy", "name", "stage", "stop_gradient", "xla_metadata_value")

@@ -11,11 +11,8 @@ import tensorflow as tf
 from jax2tf._portable import LINALG, householder, solvers
 from jax2tf._portable.matrices import adjoint, finite_or_zero, nan_unless
 
-from ..emit.context import Context, Declined
-from ..emit.emulation import HALF
+from ..emit import HALF, Context, Declined, jax_rule, register_forms, rule, tf_kernel, tf_kernels
 from ..emit.executor import unless_compiled
-from ..emit.kernel import jax_rule, register_forms, tf_kernel, tf_kernels
-from ..emit.registry import rule
 
 linalg_rule = functools.partial(jax_rule, widen=HALF)
 register_forms(LINALG, widen=HALF)
@@ -23,7 +20,11 @@ register_forms(LINALG, widen=HALF)
 
 @linalg_rule("cholesky")
 def _cholesky(ctx: Context, a: jax.Array) -> jax.Array:
-    factor = solvers.cholesky(a) if ctx.lite else tf_kernel(tf.linalg.cholesky, a, shape=a.shape)
+    factor = (
+        tf_kernel(tf.linalg.cholesky, a, shape=a.shape)
+        if ctx.target.has_linear_algebra
+        else solvers.cholesky(a)
+    )
     # LAPACK works in place, so the primitive leaves the upper triangle as it was.
     factor = jnp.where(jnp.tri(a.shape[-1], dtype=bool), factor, a)
     return nan_unless(~jnp.isnan(factor.diagonal(0, -2, -1)).any(-1), factor)[0]
@@ -33,7 +34,7 @@ def _cholesky(ctx: Context, a: jax.Array) -> jax.Array:
 def _qr(
     ctx: Context, a: jax.Array, *, pivoting: bool, full_matrices: bool, use_magma: Any
 ) -> Sequence[jax.Array]:
-    if ctx.lite or pivoting or 0 in a.shape:
+    if not ctx.target.has_linear_algebra or pivoting or 0 in a.shape:
         return householder.qr(a, pivoting=pivoting, full_matrices=full_matrices)
     return tf_kernels(lambda a: tuple(tf.linalg.qr(a, full_matrices)), a, like=ctx.out_avals)
 
@@ -88,8 +89,8 @@ def _svd(
 
 
 def _require_all(ctx: Context, subset: tuple[int, int] | None, count: Any) -> None:
-    if ctx.lite:
-        raise Declined("TFLite has no builtin op for this decomposition")
+    if not ctx.target.has_linear_algebra:
+        raise Declined(f"{ctx.target.runtime} has no builtin op for this decomposition")
     if subset not in (None, (0, count)):
         raise Declined("JAX supports subset_by_index only on TPUs; slice the full result instead")
 
@@ -113,7 +114,7 @@ def _triangular_solve(
     if transpose_a == left_side:  # `x @ a = b` is `a.T @ x.T = b.T`
         a, lower = a.mT, not lower
     b = b if left_side else b.mT
-    if ctx.lite:
+    if not ctx.target.has_linear_algebra:
         x = solvers.substitute(a, b, lower=lower)
     else:
         x = tf_kernel(lambda a, b: tf.linalg.triangular_solve(a, b, lower), a, b, shape=b.shape)
@@ -123,7 +124,9 @@ def _triangular_solve(
 @linalg_rule("tridiagonal_solve")
 def _tridiagonal_solve(ctx: Context, *operands: jax.Array, perturb_singular: bool) -> jax.Array:
     stepwise = functools.partial(solvers.tridiagonal_solve, perturb_singular=perturb_singular)
-    if ctx.lite or jnp.iscomplexobj(operands[0]):  # XLA would refuse even an unused complex op
+    if not ctx.target.has_linear_algebra or jnp.iscomplexobj(
+        operands[0]
+    ):  # XLA would refuse even an unused complex op
         return stepwise(*operands)
 
     def solve(*tensors: tf.Tensor) -> tf.Tensor:

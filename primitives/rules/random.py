@@ -14,8 +14,7 @@ from jax import lax
 from jax2tf._base.dtypes import is_key, physical_shape
 from jax2tf._compat.jax import random as jax_random
 
-from ..emit.context import Context, Declined
-from ..emit.registry import rule
+from ..emit import Context, Declined, rule
 from ..emit.tensors import as_signed, as_unsigned, broadcast, like, reinterpret
 
 # Threefry-2x32, from "Parallel random numbers: as easy as 1, 2, 3" (Salmon et al., 2011).
@@ -40,7 +39,7 @@ for _name in jax_random.DEFINED:
 @rule("threefry2x32", elementwise=True)
 def _threefry(ctx: Context, *words: tf.Tensor) -> list[tf.Tensor]:
     xor = tf.bitwise.bitwise_xor
-    key0, key1, x, y = map(as_signed, words) if ctx.lite else words  # TFLite can't add uint32
+    key0, key1, x, y = words if ctx.target.has_all_dtypes else map(as_signed, words)
 
     def rotate(word: tf.Tensor, distance: int) -> tf.Tensor:
         low = tf.bitwise.right_shift(as_unsigned(word), 32 - distance)

@@ -15,9 +15,7 @@ from jax.extend import core
 from jax2tf._base.dtypes import to_tf
 from jax2tf._compat.tensorflow.grappler import pin
 
-from ..emit.context import Context
-from ..emit.emulation import BOOL, HALF
-from ..emit.registry import rule
+from ..emit import BOOL, HALF, Context, rule
 from ..emit.sums import MAX_IN_TURN, accurate_sum, would_drift
 from ..emit.tensors import MAX_BROADCAST_RANK, as_signed, like, reinterpret, reshaped
 
@@ -63,7 +61,7 @@ def _extreme(
     ctx: Context, reduce: Callable[..., tf.Tensor], x: tf.Tensor, axes: Sequence[int]
 ) -> tf.Tensor:
     result = reduce(_unmerged(x), axes)
-    if ctx.lite or not x.dtype.is_floating:
+    if not (ctx.target.checks_maxima and x.dtype.is_floating):
         return result
     # Under XLA, the reduction drops NaN.
     return tf.where(tf.reduce_any(tf.math.is_nan(x), axes), like(x, np.nan), result)
@@ -105,7 +103,7 @@ def _arg_extreme(
     if x.dtype.is_floating:  # the first NaN wins; TensorFlow's op skips them
         is_best = tf.cast(tf.equal(x, extreme(x, axis, keepdims=True)), tf.int32)
         x, search = tf.where(tf.math.is_nan(x), 2, is_best), tf.argmax
-    elif ctx.lite and x.dtype == tf.int64:  # which TFLite's op can't read
+    elif x.dtype == tf.int64 and not ctx.target.has_all_dtypes:
         x, search = tf.cast(tf.equal(x, extreme(x, axis, keepdims=True)), tf.int32), tf.argmax
     found = tf.cast(search(x, axis, output_type=tf.int32), to_tf(ctx.out_aval.dtype))
     return found if x.shape.rank == len(shape) else reshaped(ctx, found, ctx.out_aval.shape)
@@ -196,7 +194,7 @@ def _cumsum(ctx: Context, x: tf.Tensor, *, axis: int, reverse: bool) -> tf.Tenso
     if is_short or x.dtype not in (tf.float32, tf.complex64):
         return _accumulate(tf.cumsum, x, axis, reverse)
     # JAX adds in a tree. TensorFlow adds in turn, so its error would grow with the length.
-    if ctx.lite:
+    if not ctx.target.has_all_dtypes:
         return _cumulative(lax.add, ctx, x, axis=axis, reverse=reverse)
     wide = tf.cast(x, tf.complex128 if x.dtype.is_complex else tf.float64)
     return tf.cast(tf.cumsum(wide, axis, reverse=reverse), x.dtype)
@@ -204,7 +202,7 @@ def _cumsum(ctx: Context, x: tf.Tensor, *, axis: int, reverse: bool) -> tf.Tenso
 
 @rule("cumprod", widen=(*HALF, *_NARROW_INTEGERS))
 def _cumprod(ctx: Context, x: tf.Tensor, *, axis: int, reverse: bool) -> tf.Tensor:
-    if ctx.lite:
+    if not ctx.target.has_rare_ops:
         return _cumulative(lax.mul, ctx, x, axis=axis, reverse=reverse)
     return _accumulate(tf.math.cumprod, x, axis, reverse)
 

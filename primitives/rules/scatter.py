@@ -14,9 +14,9 @@ import numpy as np
 import tensorflow as tf
 from jax import lax
 
-from ..emit.context import Context
+from ..emit import Context, computing_dtype, jax_rule, tf_kernel
 from ..emit.indexing import Windows, clamp_starts, locate, take
-from ..emit.kernel import computing_dtype, is_static, jax_rule, tf_kernel
+from ..ir import is_static
 
 # Takes the matrix, the row numbers and the new rows, and returns the new matrix.
 type Write = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
@@ -69,7 +69,7 @@ def _dynamic_update_slice(
     moving = clamp_starts(ctx, starts, update.shape)
     if not moving or 0 in update.shape:
         return operand if moving else update
-    if ctx.lite:
+    if not ctx.target.shares_buffers:
         return _select_window(operand, update, moving)
     write, windows = (
         _assignment(ctx, distinct=True, may_drop=False),
@@ -104,7 +104,7 @@ def _write_rows(
 
 
 def _assignment(ctx: Context, distinct: bool, may_drop: bool) -> Write:
-    if ctx.lite or not distinct:
+    if not (distinct and ctx.target.shares_buffers):
         return _assign_last
 
     def assign(matrix: tf.Tensor, rows: tf.Tensor, new: tf.Tensor) -> tf.Tensor:

@@ -11,10 +11,9 @@ from jax.core import max_dim
 
 from jax2tf._base.dtypes import physical_shape, to_tf
 
-from ..emit.context import Context
-from ..emit.kernel import is_static
-from ..emit.registry import rule
-from ..emit.tensors import MAX_RANK, along_axis, broadcast, refuse_empty_axes, reshaped
+from ..emit import Context, rule
+from ..emit.tensors import MAX_RANK, along_axis, broadcast, refuse_empty_axes, reshaped, zeros
+from ..ir import is_static
 
 # The decorator for rules whose ops lack some types, float8 for one, or uint32 in TFLite.
 moving = functools.partial(rule, widen=())
@@ -62,7 +61,7 @@ def _reverse(ctx: Context, x: tf.Tensor, *, dimensions: Sequence[int]) -> tf.Ten
         for axis in dimensions:
             x = along_axis(ctx, lambda view: tf.reverse(view, [1]), x, shape, axis, shape[axis])
         return x
-    if ctx.lite:  # TFLite reverses only neighbouring axes at once
+    if not ctx.target.has_rare_ops:  # such as reversing axes that are not neighbours
         return functools.reduce(lambda x, axis: tf.reverse(x, [axis]), dimensions, x)
     return tf.reverse(x, dimensions)
 
@@ -128,14 +127,14 @@ def _stack(ctx: Context, *parts: tf.Tensor, axis: int) -> tf.Tensor:
 def _unstack(ctx: Context, x: tf.Tensor, *, axis: int) -> list[tf.Tensor]:
     count = len(ctx.out_avals)
     # TFLite's Unpack has few types. A PRNG key's words should convert from any graph.
-    if x.dtype == tf.uint32 or (ctx.lite and x.dtype not in (tf.float32, tf.int32)):
+    if x.dtype == tf.uint32 or not (ctx.target.has_all_dtypes or x.dtype in (tf.float32, tf.int32)):
         return [x[(slice(None),) * axis + (index,)] for index in range(count)]
     return tf.unstack(x, count, axis)
 
 
 @moving("split")
 def _split(ctx: Context, x: tf.Tensor, *, sizes: Sequence[Any], axis: int) -> list[tf.Tensor]:
-    if ctx.lite and x.dtype == tf.bool:  # which TFLite can't split
+    if x.dtype == tf.bool and not ctx.target.has_all_dtypes:
         return [part > 0 for part in _split(ctx, tf.cast(x, tf.int32), sizes=sizes, axis=axis)]
     return tf.split(x, ctx.shape(sizes), axis, num=len(sizes))
 
@@ -209,8 +208,7 @@ def _iota(ctx: Context, *, dtype: Any, shape: Sequence[Any], dimension: int) -> 
 
 @rule("empty", "empty2", "zeros_like")
 def _zeros(ctx: Context, *operands: tf.Tensor, **params: Any) -> tf.Tensor:
-    zero = tf.constant(np.zeros((), to_tf(ctx.out_aval.dtype).as_numpy_dtype))
-    return broadcast(ctx, zero, (), physical_shape(ctx.out_aval))
+    return zeros(ctx, ctx.out_aval)
 
 
 @rule("dim_as_value")

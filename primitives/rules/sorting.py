@@ -12,8 +12,7 @@ import numpy as np
 import tensorflow as tf
 from jax import lax
 
-from ..emit.context import Context
-from ..emit.kernel import computing_dtype, jax_rule, tf_kernel
+from ..emit import Context, computing_dtype, jax_rule, tf_kernel
 
 
 @jax_rule("sort")

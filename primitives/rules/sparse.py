@@ -6,8 +6,7 @@ import jax
 
 from jax2tf._compat.jax.definitions import definition
 
-from ..emit.context import Context
-from ..emit.kernel import jax_rule
+from ..emit import Context, jax_rule
 
 
 @jax_rule("bcoo_dot_general", "bcoo_dot_general_sampled", "bcoo_spdot_general", widen=None)

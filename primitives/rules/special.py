@@ -7,9 +7,7 @@ from collections.abc import Callable
 import numpy as np
 import tensorflow as tf
 
-from ..emit.context import Context, Declined
-from ..emit.emulation import HALF
-from ..emit.registry import pointwise
+from ..emit import HALF, Context, Declined, pointwise
 from ..emit.tensors import broadcast, horner, like
 from .transcendental import log1p
 
@@ -40,14 +38,14 @@ def _finite(x: tf.Tensor) -> tf.Tensor:
 
 @pointwise("erf")
 def _erf(ctx: Context, x: tf.Tensor) -> tf.Tensor:
-    if ctx.lite:
+    if not ctx.target.has_math_library:
         return tf.where(tf.abs(x) < 0.5, x * horner(x * x, _ERF_TAYLOR), 1 - _erfc(ctx, x))
     return tf.math.erf(_finite(x))
 
 
 @pointwise("erfc")
 def _erfc(ctx: Context, x: tf.Tensor) -> tf.Tensor:
-    if not ctx.lite:
+    if ctx.target.has_math_library:
         return tf.math.erfc(_finite(x))
     t = 2 / (2 + tf.abs(x))
     tail = t * tf.exp(horner(t, _ERFC_EXPONENT) - x * x)
@@ -132,8 +130,8 @@ _FUNCTIONS: dict[str, Callable[..., tf.Tensor]] = {
 
 
 def _special(function: Callable[..., tf.Tensor], ctx: Context, *operands: tf.Tensor) -> tf.Tensor:
-    if ctx.lite:
-        raise Declined("TFLite has no such function")
+    if not ctx.target.has_math_library:
+        raise Declined(f"{ctx.target.runtime} has no such function")
     shape = ctx.out_aval.shape
     return function(*(broadcast(ctx, x, a.shape, shape) for x, a in zip(operands, ctx.in_avals)))
 

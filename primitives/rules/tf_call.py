@@ -3,18 +3,17 @@
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import tensorflow as tf
 
-from ..emit.context import Context, Declined
-from ..emit.registry import rule
+from ..emit import Context, Declined, rule
+from ..ir import is_static
 
 
 @rule("call_tf")
 def _call(ctx: Context, *operands: tf.Tensor, function: Any, **_: Any) -> list[tf.Tensor]:
     if "XlaCallModule" in function.summary.op_types and not function.needs_graph:
         raise Declined("the TensorFlow function holds an XLA module")
-    results = function.emit_checked(operands, ctx.out_avals, ctx.emitter.sizes)
+    results = function.emit_checked(operands, ctx.out_avals, ctx.sizes)
     return [_checked(ctx, result, aval.shape) for result, aval in zip(results, ctx.out_avals)]
 
 
@@ -25,7 +24,6 @@ def _tangent(ctx: Context, *operands: tf.Tensor, forward: Any, **_: Any) -> list
 
 def _checked(ctx: Context, result: tf.Tensor, shape: Sequence[Any]) -> tf.Tensor:
     """A shape that depends on the data was declared or tried out, and the graph relies on it."""
-    is_symbolic = any(map(jax.export.is_symbolic_dim, shape))
-    if ctx.lite or is_symbolic or result.shape.is_fully_defined():
+    if result.shape.is_fully_defined() or not (is_static(*shape) and ctx.target.has_rare_ops):
         return result
     return tf.ensure_shape(result, shape)

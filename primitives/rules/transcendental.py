@@ -9,9 +9,7 @@ import tensorflow as tf
 
 from jax2tf._compat.tensorflow.grappler import pin
 
-from ..emit.context import Context
-from ..emit.emulation import HALF
-from ..emit.registry import pointwise
+from ..emit import HALF, Context, pointwise
 from ..emit.tensors import copy_sign, like, shield
 
 type Unary = Callable[[tf.Tensor], tf.Tensor]
@@ -39,13 +37,13 @@ _ONE_TO_ONE: dict[str, Unary] = {
 }
 
 
-def _lite_log1p(x: tf.Tensor) -> tf.Tensor:
+def _basic_log1p(x: tf.Tensor) -> tf.Tensor:
     return tf.where(
         tf.abs(x) < 0.02, x * (1 - x * (1 / 2 - x * (1 / 3 - x / 4))), tf.math.log(1 + x)
     )
 
 
-def _lite_expm1(x: tf.Tensor) -> tf.Tensor:
+def _basic_expm1(x: tf.Tensor) -> tf.Tensor:
     return tf.where(tf.abs(x) < 0.05, x * (1 + x * (1 / 2 + x * (1 / 6 + x / 24))), tf.exp(x) - 1)
 
 
@@ -53,29 +51,29 @@ def _log_of_double_if_large(x: tf.Tensor, otherwise: tf.Tensor) -> tf.Tensor:
     return tf.where(x > 1e4, tf.math.log(x) + math.log(2), otherwise)
 
 
-def _lite_asinh(x: tf.Tensor) -> tf.Tensor:
+def _basic_asinh(x: tf.Tensor) -> tf.Tensor:
     size = tf.abs(x)
-    moderate = _lite_log1p(size + x * x / (1 + tf.sqrt(1 + x * x)))
+    moderate = _basic_log1p(size + x * x / (1 + tf.sqrt(1 + x * x)))
     return tf.sign(x) * _log_of_double_if_large(size, moderate)
 
 
-def _lite_acosh(x: tf.Tensor) -> tf.Tensor:
-    return _log_of_double_if_large(x, _lite_log1p(x - 1 + tf.sqrt(x - 1) * tf.sqrt(x + 1)))
+def _basic_acosh(x: tf.Tensor) -> tf.Tensor:
+    return _log_of_double_if_large(x, _basic_log1p(x - 1 + tf.sqrt(x - 1) * tf.sqrt(x + 1)))
 
 
-# TFLite has none of these, or only a form that loses all digits near zero.
-_FOR_LITE: dict[str, Unary] = {
-    "expm1": _lite_expm1,
-    "log1p": _lite_log1p,
+# For a target that has none of these, or only a form that loses all digits near zero.
+_FROM_BASICS: dict[str, Unary] = {
+    "expm1": _basic_expm1,
+    "log1p": _basic_log1p,
     "tan": lambda x: tf.sin(x) / tf.cos(x),
     "asin": lambda x: _angle(x, tf.sqrt((1 - x) * (1 + x))),
     "acos": lambda x: _angle(tf.sqrt((1 - x) * (1 + x)), x),
     "atan": lambda x: _angle(x, like(x, 1)),
-    "sinh": lambda x: (_lite_expm1(x) - _lite_expm1(-x)) / 2,
+    "sinh": lambda x: (_basic_expm1(x) - _basic_expm1(-x)) / 2,
     "cosh": lambda x: (tf.exp(x) + tf.exp(-x)) / 2,
-    "asinh": _lite_asinh,
-    "acosh": _lite_acosh,
-    "atanh": lambda x: (_lite_log1p(x) - _lite_log1p(-x)) / 2,
+    "asinh": _basic_asinh,
+    "acosh": _basic_acosh,
+    "atanh": lambda x: (_basic_log1p(x) - _basic_log1p(-x)) / 2,
 }
 
 
@@ -106,7 +104,9 @@ _FOR_COMPLEX: dict[str, Unary] = {
 def _unary(name: str, ctx: Context, x: tf.Tensor) -> tf.Tensor:
     if x.dtype.is_complex and name in _FOR_COMPLEX:
         return _FOR_COMPLEX[name](x)
-    return (_FOR_LITE if ctx.lite and name in _FOR_LITE else _ONE_TO_ONE)[name](x)
+    if name in _FROM_BASICS and not ctx.target.has_math_library:
+        return _FROM_BASICS[name](x)
+    return _ONE_TO_ONE[name](x)
 
 
 for _name in _ONE_TO_ONE:
@@ -125,7 +125,7 @@ def _angle(y: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
 def _atan2(ctx: Context, y: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
     if x.dtype.is_complex:
         return -1j * tf.math.log((x + 1j * y) / tf.sqrt(x * x + y * y))
-    return (_angle if ctx.lite else tf.atan2)(y, x)
+    return tf.atan2(y, x) if ctx.target.has_math_library else _angle(y, x)
 
 
 @pointwise("exp2", widen=HALF)

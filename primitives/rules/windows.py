@@ -12,10 +12,10 @@ import tensorflow as tf
 from jax import lax
 from jax.extend import core
 
-from ..emit.context import Context, Declined
+from ..emit import Context, Declined, computing_dtype, jax_rule, tf_kernel
 from ..emit.indexing import take
-from ..emit.kernel import computing_dtype, is_static, jax_rule, tf_kernel
-from ..ir.window import MAX_TAPS, Axis, named_padding, pad_axes, take_windows
+from ..emit.window import MAX_TAPS, Axis, named_padding, pad_axes, take_windows
+from ..ir import is_static
 
 type Arrays = Sequence[jax.Array]
 
@@ -86,7 +86,7 @@ def _window_max(ctx: Context, x: jax.Array, axes: Sequence[Axis]) -> jax.Array:
     for axis in images[1]:
         if not axis.has_windows:  # MaxPool refuses a window that is longer than its input
             finite &= jnp.asarray(axis.count) > 0
-    return pooled() if ctx.lite else lax.cond(finite, pooled, exact)
+    return lax.cond(finite, pooled, exact) if ctx.target.checks_maxima else pooled()
 
 
 def _always_sees_input(axis: Axis) -> bool:

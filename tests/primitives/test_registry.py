@@ -1,5 +1,8 @@
 """Registering rules, and the table of them in the manual."""
 
+import subprocess
+import sys
+
 import jax
 import numpy as np
 import pytest
@@ -9,7 +12,8 @@ from jax.interpreters import mlir
 
 import jax2tf
 from jax2tf.primitives import Declined, rule
-from jax2tf.primitives.emit.registry import RULES
+from jax2tf.primitives.ir import traits
+from jax2tf.primitives.rules import RULES
 from tests.support import coverage
 
 X = np.float32([1, -2, 3])
@@ -24,6 +28,7 @@ def scale():
     mlir.register_lowering(primitive, mlir.lower_fun(primitive.impl, multiple_results=False))
     yield primitive
     RULES.pop("scale", None)
+    traits.DECLARED_ELEMENTWISE.pop("scale", None)
 
 
 def convert(primitive, backend="tf", x=X, **params):
@@ -82,6 +87,27 @@ def test_a_wrong_result_names_the_rule(scale, wrong):
 def test_the_decorator_needs_a_primitive():
     with pytest.raises(TypeError, match="primitives or their names"):
         rule(jax.lax.sin)
+
+
+def test_the_passes_know_which_of_our_rules_are_elementwise():
+    ours = [name for names in coverage.rules_by_family().values() for name in names]
+    assert {name for name in ours if RULES[name].elementwise} == traits.ELEMENTWISE
+
+
+@pytest.mark.parametrize(("elementwise", "size"), [(True, 1), (False, 2)])
+def test_only_an_elementwise_rule_is_spared_a_broadcast(scale, elementwise, size):
+    @rule(scale, elementwise=elementwise)
+    def _scale(ctx, x, *, factor):
+        assert x.shape == (size, 3)
+        return x * factor
+
+    fn = lambda x: scale.bind(jax.numpy.broadcast_to(x, (2, 3)), factor=3)
+    np.testing.assert_array_equal(jax2tf.convert(fn, backend="tf")(X), [X * 3] * 2)
+
+
+def test_the_passes_import_without_tensorflow():
+    code = "import sys, jax2tf.primitives.passes.pipelines; assert 'tensorflow' not in sys.modules"
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_the_manual_lists_the_current_rules():

@@ -15,7 +15,7 @@ import tensorflow as tf
 from jax import lax
 
 import jax2tf
-from jax2tf.primitives.emit import registry
+from jax2tf.primitives.rules import RULES
 from tests.support import cpp_loader
 from tests.support.saving import (
     PARAMS,
@@ -99,7 +99,7 @@ def test_an_accelerator_selects_xla(tmp_path):
 
 
 def test_auto_leaves_to_xla_only_what_has_no_rule(tmp_path, monkeypatch):
-    monkeypatch.delitem(registry.RULES, "cumsum")
+    monkeypatch.delitem(RULES, "cumsum")
     fn = lambda x: jnp.tanh(lax.cumsum(x, 1))
     report = jax2tf.save(tmp_path, fn, [ROWS])
     assert report.backend == "auto" and "cumsum" in report.reason

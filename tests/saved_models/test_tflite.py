@@ -13,7 +13,7 @@ from ai_edge_litert.interpreter import Interpreter
 from jax import lax
 
 import jax2tf
-from jax2tf.primitives.emit.registry import RULES
+from jax2tf.primitives.rules import RULES
 from tests.support.arrays import normal
 
 

@@ -13,7 +13,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 import jax2tf
-from jax2tf.primitives.emit import registry
+from jax2tf.primitives.rules import RULES
 from jax2tf.saved_models.verify.replay import verify
 from tests.support.saving import ROWS, X, assert_same, floats, reloaded
 
@@ -34,7 +34,7 @@ def wrong():
 
     yield make
     for name in names:
-        del registry.RULES[name]
+        del RULES[name]
 
 
 def rough(x):

@@ -1,28 +1,34 @@
 """Writes the manual's table of rules from the registry: python -m tests.support.coverage"""
 
-import collections
 import pathlib
+import pkgutil
 import re
+import runpy
+from unittest import mock
 
-from jax2tf._portable import COLLECTIVES, LINALG
-from jax2tf.primitives.emit.registry import RULES
-from jax2tf.primitives.ir.graph import CALLS
+from jax2tf._base.jaxprs import CALLS
+from jax2tf.primitives import rules
 
 PAGE = pathlib.Path(__file__).parents[2] / "docs" / "plain-ops.md"
 
 
+def rules_by_family():
+    """The names that each file registers, found by running it on an empty registry."""
+    families = {}
+    for module in pkgutil.iter_modules(rules.__path__):
+        with mock.patch.dict(rules.RULES, clear=True):
+            path = pathlib.Path(rules.__path__[0], f"{module.name}.py")
+            runpy.run_path(str(path), run_name=f"{rules.__name__}.{module.name}_again")
+            families[module.name.replace("_", " ")] = set(rules.RULES)
+    return families
+
+
 def table():
-    tables = {"inlined": CALLS, "linalg": LINALG, "collectives": COLLECTIVES}
-    families = collections.defaultdict(set, {name: set(table) for name, table in tables.items()})
-    for name, found in RULES.items():
-        module = getattr(found.function, "func", found.function).__module__
-        package, _, family = module.rpartition(".")
-        # Users' rules are left out, and so are our internal nodes, which no jaxpr holds.
-        if package == "jax2tf.primitives.rules" and "." not in name:
-            families[family.replace("_", " ")].add(name)
+    families = {"inlined": CALLS} | rules_by_family()
     rows = [
         f"| {family} | {', '.join(f'`{name}`' for name in sorted(names))} |\n"
         for family, names in sorted(families.items())
+        if not family.startswith("fused")  # no jaxpr holds those
     ]
     return "".join(["| Family | Primitives |\n|---|---|\n", *rows])
 

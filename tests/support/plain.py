@@ -17,8 +17,8 @@ def plain_function(fn, *args, shapes=None, lite=False, portable=True, jit_compil
     if shapes:
         specs = jax.export.symbolic_args_specs(specs, list(shapes))
     jaxpr = jax.make_jaxpr(fn)(*specs)
-    profile = profiles.LITE if lite else profiles.PORTABLE if portable else profiles.NATIVE[0]
-    program = Program(jaxpr, profile)
+    for_tensorflow = profiles.PORTABLE if portable else profiles.NATIVE[0]
+    program = Program(jaxpr, profiles.LITE if lite else for_tensorflow)
 
     @tf.function(autograph=False)
     def run(*tensors):

@@ -8,15 +8,8 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-import tensorflow as tf
-
-from jax2tf._compat.tensorflow.grappler import pin
-
-from ...emit.context import Context
-from ...emit.registry import rule
+from ...ir import Editor, Node, Value, matches
 from ...ir.algebra import Polynomial, ancestors, equal, expand, term
-from ...ir.editor import Editor
-from ...ir.graph import Node, Value
 
 _ROOT_HALF = math.sqrt(0.5)
 _TANH_SCALE = math.sqrt(2 / math.pi)
@@ -36,9 +29,8 @@ def _forms(x: Value, f: Value, params: Any) -> Iterator[tuple[str, Polynomial, P
         yield "fused.hard_swish", {term(x): 1, term(): 3}, {term(x, f): 1 / 6}
 
 
+@matches("mul", "div", dtype="float32")
 def activation(edit: Editor, node: Node) -> Value | None:
-    if node.op not in ("mul", "div") or node.output.dtype != "float32":
-        return None
     for f in ancestors(node.output):
         if not f.node or f.op not in ("erf", "erfc", "tanh", "fused.clip"):
             continue
@@ -52,24 +44,3 @@ def activation(edit: Editor, node: Node) -> Value | None:
                 ):
                     return edit.fused(op, [x])
     return None
-
-
-@rule("fused.gelu", elementwise=True)
-def _gelu(ctx: Context, x: tf.Tensor, *, summed: bool = False) -> tf.Tensor:
-    erf = tf.math.erf(x * _ROOT_HALF)
-    # oneDNN's fused form turns an infinity into NaN.
-    return 0.5 * x * (1.0 + (erf if summed or ctx.lite else pin(tf.identity(erf))))
-
-
-@rule("fused.tanh_gelu", elementwise=True)
-def _tanh_gelu(ctx: Context, x: tf.Tensor) -> tf.Tensor:
-    return tf.nn.gelu(x, approximate=True)
-
-
-@rule("fused.hard_swish", elementwise=True)
-def _hard_swish(ctx: Context, x: tf.Tensor) -> tf.Tensor:
-    # Relu6 is safe here: the product with x restores a NaN that it drops.
-    return x * tf.nn.relu6(x + 3.0) * (1 / 6)
-
-
-PATTERNS = (activation,)

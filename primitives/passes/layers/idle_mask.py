@@ -4,19 +4,15 @@ That is the usual case for the padding mask of a single request, and for the bou
 embedding lookup. Testing the small mask costs far less than a pass over x.
 """
 
-import tensorflow as tf
-
-from ...emit.context import Context
-from ...emit.registry import rule
+from ...ir import Editor, Node, Value, matches
 from ...ir.cost import is_small, size_per_example
-from ...ir.editor import Editor
-from ...ir.graph import Node, Value
 
 _SMALLER = 64  # how many times smaller than x the mask must be; a causal mask is larger
 
 
+@matches("select_n")
 def skip(edit: Editor, node: Node) -> Value | None:
-    if node.op != "select_n" or node.inputs[0].dtype != "bool" or len(node.inputs) != 3:
+    if node.inputs[0].dtype != "bool" or len(node.inputs) != 3:
         return None
     (mask, *cases), shape = node.inputs, node.output.shape
     if node.output.dtype != "float32" or edit.is_fixed(mask) or is_small(shape):
@@ -28,11 +24,3 @@ def skip(edit: Editor, node: Node) -> Value | None:
             idle = edit.apply(lambda mask, keeps=keeps: (mask if keeps else ~mask).all(), mask)
             return edit.fused("fused.masked", [x, fill, mask, idle], keeps=bool(keeps))
     return None
-
-
-@rule("fused.masked")
-def _masked(
-    ctx: Context, x: tf.Tensor, fill: tf.Tensor, mask: tf.Tensor, idle: tf.Tensor, *, keeps: bool
-) -> tf.Tensor:
-    cases = (x, fill) if keeps else (fill, x)
-    return tf.cond(idle, lambda: x, lambda: tf.where(mask, *cases))

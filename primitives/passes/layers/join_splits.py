@@ -1,12 +1,10 @@
 """split(a)[i] + split(b)[i], for every i -> split(a + b)[i], as in the gates of an LSTM."""
 
-from ...ir.editor import Editor, producer
-from ...ir.graph import Node, Value
+from ...ir import Editor, Node, Value, matches, producer
 
 
+@matches("add")
 def add(edit: Editor, node: Node) -> Value | None:
-    if node.op != "add":
-        return None
     left, right = (producer(value, "split") for value in node.inputs)
     if not left or not right or left.params != right.params:
         return None

@@ -4,44 +4,32 @@ The variance may be mean((x - m)^2) or mean(x^2) - m^2, and the rest may be mult
 order. Grappler fuses only Keras's spelling, a batch norm with one channel for each row.
 """
 
-import functools
 import math
 
 import numpy as np
-import tensorflow as tf
 
-from jax2tf._compat.tensorflow.grappler import pin
-
-from ...emit.context import Context
-from ...emit.executor import compiled_flag
-from ...emit.registry import rule
-from ...emit.sums import MAX_IN_LANES
+from ...ir import Editor, Node, Value, both_orders, constant, matches, producer, scalar_of
 from ...ir.algebra import ancestors, equal, expand, term
 from ...ir.cost import is_small
-from ...ir.editor import Editor, producer, scalar_of
-from ...ir.graph import Node, Value, constant
-
-_WORTH_A_KERNEL = 2**17  # elements; below this, a few small ops finish before oneDNN has started
+from ...ir.profiles import EXECUTOR
 
 
+@matches("mul", "div", "add", "sub", dtype="float32")
 def layer_norm(edit: Editor, node: Node) -> Value | None:
-    if node.op not in ("mul", "div", "add", "sub") or node.output.dtype != "float32":
-        return None
     for root in ancestors(node.output):
         if root.node and root.op in ("rsqrt", "sqrt") and (found := _moments(root.node.inputs[0])):
             x, mean, epsilon = found
             affine = _scale_and_offset(node.output, x, mean, root)
-            suits = not is_small(x.shape) and x.shape[-1] <= MAX_IN_LANES
+            suits = not is_small(x.shape) and x.shape[-1] <= EXECUTOR.longest_row
             if affine is not None and x.shape == node.output.shape and suits:
                 return _build(edit, x, *affine, epsilon)
     return None
 
 
+@matches("mul", "add")
 def absorb_affine(edit: Editor, node: Node) -> Value | None:
     """Takes in a scale, and then an offset, that are applied to a finished norm."""
-    if node.op not in ("mul", "add"):
-        return None
-    for y, other in (node.inputs, node.inputs[::-1]):
+    for y, other in both_orders(node):
         norm = producer(y, "fused.layer_norm")
         if norm and _is_per_feature(other, y) and other.dtype == node.output.dtype:
             x, scale, offset = norm.inputs
@@ -53,8 +41,9 @@ def absorb_affine(edit: Editor, node: Node) -> Value | None:
     return None
 
 
+@matches("fused.layer_norm")
 def flatten_rows(edit: Editor, node: Node) -> Value | None:
-    if node.op != "fused.layer_norm" or node.output.ndim == 2:
+    if node.output.ndim == 2:
         return None
     x, *affine = node.inputs
     rows = edit.reshape(x, (math.prod(x.shape[:-1]), x.shape[-1]))
@@ -127,44 +116,6 @@ def _build(
         for given, default in ((scale, 1), (offset, 0))
     ]
     return edit.fused("fused.layer_norm", [x, *affine], epsilon=epsilon)
-
-
-@rule("fused.layer_norm")
-def _layer_norm(
-    ctx: Context, x: tf.Tensor, scale: tf.Tensor, offset: tf.Tensor, *, epsilon: float
-) -> tf.Tensor:
-    # XLA's batch norm takes mean(x^2) - mean(x)^2, which cancels unless the mean is small.
-    if ctx.portable:
-        return _fused(x - tf.reduce_mean(x, -1, keepdims=True), scale, offset, epsilon)
-    fused, stepwise = (functools.partial(f, x, scale, offset, epsilon) for f in (_fused, _stepwise))
-    pays = ctx.size(math.prod(ctx.out_aval.shape[:-1])) > _WORTH_A_KERNEL // ctx.out_aval.shape[-1]
-    if not tf.is_tensor(pays) and not pays:
-        return stepwise()
-    return tf.cond(tf.equal(compiled_flag(), 0) & pays, fused, stepwise)
-
-
-def _stepwise(x: tf.Tensor, scale: tf.Tensor, offset: tf.Tensor, epsilon: float) -> tf.Tensor:
-    centred = x - tf.reduce_mean(x, -1, keepdims=True)
-    variance = tf.reduce_mean(tf.square(centred), -1, keepdims=True)
-    # An outer product is several times faster than broadcasting a column.
-    factors = tf.matmul(tf.math.rsqrt(variance + epsilon), tf.reshape(scale, [1, -1]))
-    return centred * factors + offset
-
-
-def _fused(x: tf.Tensor, scale: tf.Tensor, offset: tf.Tensor, epsilon: float) -> tf.Tensor:
-    # Grappler would fold reshapes, known sizes, ones and zeros away before it seeks the pattern.
-    shape = tf.shape(x)
-    x, rows, scale, offset = (pin(tf.identity(t)) for t in (x, shape[:1], scale, offset))
-    normalized, *_ = tf.raw_ops.FusedBatchNormV3(
-        x=tf.reshape(x, [1, -1, x.shape[-1], 1]),
-        scale=tf.fill(rows, 1.0),
-        offset=tf.fill(rows, 0.0),
-        mean=tf.constant([]),
-        variance=tf.constant([]),
-        epsilon=epsilon,
-        data_format="NCHW",
-    )
-    return tf.reshape(normalized, shape) * scale + offset
 
 
 PATTERNS = (absorb_affine, layer_norm)

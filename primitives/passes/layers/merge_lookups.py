@@ -15,16 +15,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ...emit.registry import is_elementwise
-from ...ir.editor import Editor, broadcast_shape, producer
-from ...ir.graph import Node, Value, constant
+from ...ir import Editor, Node, Value, broadcast_shape, constant, is_elementwise, matches, producer
 
 _MAX_TABLE = 2**24  # elements; the merged table is a second copy while the model is exported
 
 
+@matches("concatenate", "stack")
 def merge(edit: Editor, node: Node) -> Value | None:
-    if node.op not in ("concatenate", "stack"):
-        return None
     axis, shape = node.params["axis" if node.op == "stack" else "dimension"], node.output.shape
     kind = functools.partial(_kind, edit, examples=math.prod(shape[:axis]))
     runs = [list(run) for _, run in itertools.groupby(node.inputs, kind)]

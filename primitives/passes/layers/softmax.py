@@ -1,31 +1,18 @@
 """e / sum(e), where e = exp(x - max(x)), over the last axis -> Softmax."""
 
-import tensorflow as tf
+from collections.abc import Sequence
 
-from ...emit.context import Context
-from ...emit.kernel import is_static
-from ...emit.registry import rule
-from ...emit.sums import MAX_IN_LANES, MAX_IN_LITE_ROW
+from ...ir import Editor, Node, Value, matches, producer
 from ...ir.cost import is_small
-from ...ir.editor import Editor, producer
-from ...ir.graph import Node, Value
 
 
-def large_softmax(edit: Editor, node: Node) -> Value | None:
-    return None if node.op == "div" and is_small(node.output.shape) else _fuse(edit, node)
+@matches("div")
+def large_softmax(edit: Editor, node: Node) -> Value | Sequence[Value] | None:
+    return None if is_small(node.output.shape) else softmax(edit, node)
 
 
-def lite_softmax(edit: Editor, node: Node) -> Value | None:
-    return None if node.op == "div" and drifts_in_lite(node.output) else _fuse(edit, node)
-
-
-def drifts_in_lite(x: Value) -> bool:
-    return x.ndim > 0 and is_static(x.shape[-1]) and x.shape[-1] > MAX_IN_LITE_ROW
-
-
-def _fuse(edit: Editor, node: Node) -> Value | None:
-    if node.op != "div" or node.output.dtype != "float32":
-        return None
+@matches("div", dtype="float32")
+def softmax(edit: Editor, node: Node) -> Value | None:
     powers, total = node.inputs
     exponential = producer(powers, "exp")
     shift = exponential and producer(exponential.inputs[0], "sub")
@@ -44,15 +31,3 @@ def reduces_rows(value: Value, op: str, x: Value) -> bool:
         and tuple(reduction.params["axes"]) == (x.ndim - 1,)
         and value.shape in ((*x.shape[:-1], 1), ())
     )
-
-
-@rule("fused.softmax")
-def _softmax(ctx: Context, x: tf.Tensor, *, summed: bool = False) -> tf.Tensor:
-    y = tf.raw_ops.Softmax(logits=x)
-    length = ctx.out_aval.shape[-1]
-    drifts = is_static(length) and length > MAX_IN_LANES
-    if ctx.lite or (summed and not drifts):
-        return y
-    # Where JAX gives a row of NaN, oneDNN gives zeros and a few NaN. The sum spreads them.
-    # It also undoes the drift in a long row.
-    return y / tf.reduce_sum(y, -1, keepdims=True)

@@ -4,9 +4,7 @@ Those forms differ from JAX's only in what such a sum hides: which members of a 
 NaN or an infinity are themselves NaN.
 """
 
-from ...ir.graph import Graph, Node, Value
-
-_VIEWS = ("reshape", "transpose", "convert_element_type")
+from ...ir import VIEWS, Graph, Node, Value
 
 
 def mark_summed_operands(graph: Graph) -> None:
@@ -22,7 +20,7 @@ def mark_summed_operands(graph: Graph) -> None:
         if reader.op == "conv_general_dilated":
             ordinary = reader.params["feature_group_count"] == 1 and reader.inputs[1] is not value
             return ordinary and axis == reader.params["dimension_numbers"].lhs_spec[1]
-        if reader.op not in _VIEWS:
+        if reader.op not in VIEWS:
             return False
         result = reader.output
         if reader.op == "transpose":

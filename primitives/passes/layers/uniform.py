@@ -6,12 +6,12 @@ rounding twice would change the last bit of half the samples.
 
 import math
 
-from ...ir.editor import Editor, producer, scalar_of
-from ...ir.graph import Node, Value
+from ...ir import Editor, Node, Value, matches, producer, scalar_of
 
 
+@matches("add")
 def scale_to_bounds(edit: Editor, node: Node) -> Value | None:
-    if node.op != "add" or not (product := producer(node.inputs[0], "mul")):
+    if not (product := producer(node.inputs[0], "mul")):
         return None
     (unit, span), low = product.inputs, node.inputs[1]
     shifted = producer(unit, "sub")
@@ -24,6 +24,3 @@ def scale_to_bounds(edit: Editor, node: Node) -> Value | None:
 
 def _is_power_of_two(number: float | None) -> bool:
     return number is not None and math.frexp(number)[0] == 0.5
-
-
-PATTERNS = (scale_to_bounds,)

@@ -4,8 +4,7 @@ import math
 
 from jax import lax
 
-from ...ir.editor import Editor, broadcast_shape, producer
-from ...ir.graph import Node, Value
+from ...ir import Editor, Node, Value, broadcast_shape, matches, producer
 
 _SMALLER = 16  # how many times smaller than the result an operand must be to count as small
 _SHORT_ROW = 16  # elements; Eigen vectorizes a broadcast only along rows at least this long
@@ -17,9 +16,10 @@ def _large_and_small(node: Node) -> tuple[Value, Value] | None:
     return (large, small) if fits and large.dtype == small.dtype == "float32" else None
 
 
+@matches("mul")
 def merge_scales(edit: Editor, node: Node) -> Value | None:
     """(x * rsqrt(v)) * g -> x * (rsqrt(v) * g), where that product is small, as in group norm."""
-    if node.op != "mul" or not (outer := _large_and_small(node)) or edit.is_shared(outer[0]):
+    if not (outer := _large_and_small(node)) or edit.is_shared(outer[0]):
         return None
     first = producer(outer[0], "mul")
     if not first or not (inner := _large_and_small(first)) or inner[1].op != "rsqrt":
@@ -30,9 +30,10 @@ def merge_scales(edit: Editor, node: Node) -> Value | None:
     return edit.arithmetic(lax.mul_p, inner[0], edit.arithmetic(lax.mul_p, inner[1], outer[1]))
 
 
+@matches("add", "sub", "mul", "div")
 def lengthen_rows(edit: Editor, node: Node) -> Value | None:
     """Stretches the small operand over the last few axes, such as 3 colours over an image row."""
-    if node.op not in ("add", "sub", "mul", "div") or not (pair := _large_and_small(node)):
+    if not (pair := _large_and_small(node)):
         return None
     (large, small), shape = pair, list(pair[1].shape)
     if all(size == 1 for size in shape) or _row_length(shape, large) >= _SHORT_ROW:

@@ -5,9 +5,7 @@ The transposes then sink through the layers that follow, and cancel at the next 
 
 from jax import lax
 
-from ...ir.axes import inverse
-from ...ir.editor import Editor
-from ...ir.graph import Node, Value
+from ...ir import Editor, Node, Value, inverse, matches
 
 
 def _channels_last(rank: int) -> lax.ConvDimensionNumbers:
@@ -15,9 +13,8 @@ def _channels_last(rank: int) -> lax.ConvDimensionNumbers:
     return lax.ConvDimensionNumbers(image, (rank - 1, rank - 2, *range(rank - 2)), image)
 
 
+@matches("conv_general_dilated")
 def convolution(edit: Editor, node: Node) -> Value | None:
-    if node.op != "conv_general_dilated":
-        return None
     x, kernel = node.inputs
     numbers, wanted = node.params["dimension_numbers"], _channels_last(x.ndim)
     if tuple(map(tuple, numbers)) == wanted:
@@ -31,9 +28,10 @@ def convolution(edit: Editor, node: Node) -> Value | None:
     return edit.transpose(result, inverse(order))
 
 
+@matches("conv_general_dilated")
 def one_dimensional(edit: Editor, node: Node) -> Value | None:
     """A 1-D convolution is a 2-D one of height 1; doing that here lets its bias fuse."""
-    if node.op != "conv_general_dilated" or node.output.ndim != 3:
+    if node.output.ndim != 3:
         return None
     (x, kernel), (batch, *rest) = node.inputs, node.output.shape
     (stride,) = node.params["window_strides"]

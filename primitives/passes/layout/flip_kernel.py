@@ -6,12 +6,12 @@ opposite is done at export, and the two cancel.
 
 from jax import lax
 
-from ...ir.editor import Editor
-from ...ir.graph import Node, Value
+from ...ir import Editor, Node, Value, matches
 
 
+@matches("conv_general_dilated")
 def flip_kernel(edit: Editor, node: Node) -> Value | None:
-    if node.op != "conv_general_dilated" or node.params.get("flipped"):
+    if node.params.get("flipped"):
         return None
     (x, kernel), params = node.inputs, node.params
     plain = {*params["window_strides"], *params["rhs_dilation"], params["feature_group_count"]}

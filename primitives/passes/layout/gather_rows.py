@@ -13,11 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ...emit.indexing import take
-from ...emit.kernel import is_static
+from ...ir import Editor, Node, Value, is_static, matches, plain_slice, producer
 from ...ir.cost import is_small
-from ...ir.editor import Editor, plain_slice, producer
-from ...ir.graph import Node, Value
 
 _SHORTEST_ROW, _SHORTEST_IF_SMALL = 32, 8
 
@@ -31,8 +28,9 @@ class _Rows(NamedTuple):
     period: int = 1
 
 
+@matches("transpose")
 def transpose(edit: Editor, node: Node) -> Value | None:
-    if node.op != "transpose" or node.output.dtype not in ("float32", "bfloat16"):
+    if node.output.dtype not in ("float32", "bfloat16"):
         return None
     (x,), (*order, last) = node.inputs, node.params["permutation"]
     row = x.shape[-1]
@@ -52,7 +50,7 @@ def transpose(edit: Editor, node: Node) -> Value | None:
         return at + lax.div(at, np.int32(taken)) * skipped + first if skipped else at
 
     rows = edit.reshape(source, (*x.shape[:kept], math.prod(moved) // taken * period, row))
-    return edit.apply(lambda rows, at: take(rows, at, kept), rows, edit.apply(positions))
+    return edit.fused("fused.take", [rows, edit.apply(positions)], node.output.shape, axis=kept)
 
 
 def _among_columns(x: Value, kept: int) -> _Rows | None:

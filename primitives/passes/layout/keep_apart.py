@@ -1,23 +1,15 @@
 """Stops the fusions into oneDNN ops that cost more than they save."""
 
-import tensorflow as tf
-
-from jax2tf._compat.tensorflow.grappler import pin
-
-from ...emit.context import Context
-from ...emit.registry import rule
+from ...ir import Editor, Node, Value, both_orders, matches, producer
 from ...ir.cost import is_small, size_per_example
-from ...ir.editor import Editor, producer
-from ...ir.graph import Node, Value
 
 _LONG_SUM = 384  # terms; with fewer, a pass of its own for the bias costs too much
 
 
+@matches("mul", dtype="float32")
 def swish(edit: Editor, node: Node) -> Value | None:
     """x * sigmoid(x), unless it can join the convolution that makes x."""
-    if node.op != "mul" or node.output.dtype != "float32":
-        return None
-    for x, gate in (node.inputs, node.inputs[::-1]):
+    for x, gate in both_orders(node):
         if (sigmoid := producer(gate, "logistic")) and sigmoid.inputs[0] is x and is_small(x.shape):
             biased = producer(x, "fused.bias_add")
             if not (biased and producer(biased.inputs[0], "conv_general_dilated")):
@@ -66,12 +58,3 @@ def _readers(edit: Editor, node: Node) -> list[Node]:
 def _part(edit: Editor, node: Node) -> Value:
     y, b = node.inputs
     return edit.copy(node, [edit.fused("fused.apart", [y]), b], y.shape)
-
-
-@rule("fused.apart")
-def _apart(ctx: Context, x: tf.Tensor) -> tf.Tensor:
-    return pin(tf.identity(x))
-
-
-PATTERNS = (swish, bias)
-NOT_PORTABLE = (bias_of_long_sums, bias_of_a_lane)  # other runtimes gain from these fusions

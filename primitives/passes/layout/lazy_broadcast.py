@@ -4,10 +4,7 @@ TensorFlow's elementwise ops broadcast by themselves. An explicit BroadcastTo wr
 and stands between ops that Grappler would fuse.
 """
 
-from ...emit.registry import is_elementwise
-from ...ir.axes import regroup
-from ...ir.editor import Editor, broadcast_shape, producer
-from ...ir.graph import Node, Value
+from ...ir import Editor, Node, Value, broadcast_shape, is_elementwise, matches, producer, regroup
 
 
 def unstretched(value: Value) -> Value:
@@ -27,9 +24,8 @@ def through_elementwise(edit: Editor, node: Node) -> Value | None:
     return edit.broadcast(edit.copy(node, operands, broadcast_shape(operands)), node.output.shape)
 
 
+@matches("reshape", "transpose")
 def through_view(edit: Editor, node: Node) -> Value | None:
-    if node.op not in ("reshape", "transpose"):
-        return None
     (x,), shape = node.inputs, node.output.shape
     if (source := unstretched(x)) is x:
         return None

@@ -7,9 +7,7 @@ around any product are absorbed where that leaves less data to move.
 import math
 from collections.abc import Sequence
 
-from ...ir.axes import free_axes
-from ...ir.editor import Editor, producer, scalar_of
-from ...ir.graph import Node, Value
+from ...ir import Editor, Node, Value, free_axes, matches, producer, scalar_of
 
 type Axes = Sequence[int]
 
@@ -36,9 +34,10 @@ def _swapped(edit: Editor, node: Node, order: Axes) -> Value:
     return edit.transpose(product, [position[i] for i in order])
 
 
+@matches("dot_general")
 def absorb_transposes(edit: Editor, node: Node) -> Value | None:
     """dot(transpose(a), b) -> transpose(dot(a, b))."""
-    if node.op != "dot_general" or not any(_is_absorbable(edit, v) for v in node.inputs):
+    if not any(_is_absorbable(edit, v) for v in node.inputs):
         return None
     contracted, batch = map(list, node.params["dimension_numbers"])
     operands, order = list(node.inputs), list(range(len(batch[0])))
@@ -59,9 +58,10 @@ def _is_absorbable(edit: Editor, value: Value) -> bool:
     return value.op == "transpose" and not edit.is_settled(value)
 
 
+@matches("dot_general")
 def weights_on_the_right(edit: Editor, node: Node) -> Value | None:
     """w @ x under vmap puts the batch last; x @ w.T keeps features last, where biases fuse."""
-    if node.op != "dot_general" or node.params["dimension_numbers"][1][0]:
+    if node.params["dimension_numbers"][1][0]:
         return None
     a, b = (_weight_likeness(edit, value) for value in node.inputs)
     return _swapped(edit, node, range(node.output.ndim)) if a > b else None
@@ -84,9 +84,8 @@ def keep_last_axis(edit: Editor, node: Node) -> Value | None:
     return _swapped(edit, dot, order)
 
 
+@matches("dot_general")
 def to_matrices(edit: Editor, node: Node) -> Value | None:
-    if node.op != "dot_general":
-        return None
     (a, b), (contracted, batch) = node.inputs, node.params["dimension_numbers"]
     if batch[0] or not contracted[0] or (a.ndim, b.ndim, len(contracted[0])) == (2, 2, 1):
         return None
@@ -109,9 +108,10 @@ def _matrix(edit: Editor, x: Value, summed: Axes, preferred: int) -> tuple[Value
     return edit.reshape(edit.transpose(x, [*rows, *columns]), shape), axis
 
 
+@matches("dot_general")
 def store_inputs_first(edit: Editor, node: Node) -> Value | None:
     """x @ w.T -> x @ wt, with wt made at export: oneDNN repacks transposed weights on each call."""
-    if node.op != "dot_general" or node.inputs[1].ndim != 2:
+    if node.inputs[1].ndim != 2:
         return None
     (x, weights), (contracted, batch) = node.inputs, node.params["dimension_numbers"]
     if not _reads_transposed(node, weights):
@@ -129,10 +129,9 @@ def _reads_transposed(node: Node | None, weights: Value) -> bool:
     return not batch[0] and tuple(contracted[1]) == (1,)
 
 
+@matches("dot_general")
 def batch_axes_first(edit: Editor, node: Node) -> Value | None:
     """Spells out the transposes that a batched product's rule would add, for `gather_rows`."""
-    if node.op != "dot_general":
-        return None
     contracted, batch = node.params["dimension_numbers"]
     leading = tuple(range(len(batch[0])))
     if all(tuple(axes) == leading for axes in batch):
@@ -143,10 +142,9 @@ def batch_axes_first(edit: Editor, node: Node) -> Value | None:
     return _dot(edit, node, a, b, summed, (leading, leading))
 
 
+@matches("mul", "div", dtype="float32")
 def scale_an_operand(edit: Editor, node: Node) -> Value | None:
     """(q @ k) * c -> (q * c) @ k, from where the scale can reach the weights that make q."""
-    if node.op not in ("mul", "div") or node.output.dtype != "float32":
-        return None
     y, scale = node.inputs[::-1] if node.op == "mul" and node.inputs[0].ndim == 0 else node.inputs
     dot, number = producer(y, "dot_general"), scalar_of(scale)
     if not dot or not number or scale.ndim or edit.is_shared(y) or not 1e-4 < abs(number) < 1e4:

@@ -6,10 +6,7 @@ only when they touch. Moved downstream, it meets the next layer's reshape and th
 
 from typing import Any
 
-from ...emit.registry import is_elementwise
-from ...ir.axes import regroup
-from ...ir.editor import Editor, producer
-from ...ir.graph import Node, Value
+from ...ir import Editor, Node, Value, is_elementwise, matches, producer, regroup
 from ..layers.mean import take_mean
 
 _WORTH_REACHING = ("dot_general", "conv_general_dilated", "fused.mean", "fused.layer_norm")
@@ -60,8 +57,9 @@ def through_statistics(edit: Editor, node: Node) -> Value | None:
     return None
 
 
+@matches("fused.mean")
 def through_row_mean(edit: Editor, node: Node) -> Value | None:
-    if node.op != "fused.mean" or not (view := producer(node.inputs[0], "reshape")):
+    if not (view := producer(node.inputs[0], "reshape")):
         return None
     (x,) = view.inputs
     if node.params["axes"] != (node.output.ndim - 1,) or x.shape[-1:] != view.output.shape[-1:]:

@@ -3,10 +3,18 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ...emit.registry import is_elementwise
-from ...ir.axes import axis_groups, inverse
-from ...ir.editor import Editor, producer
-from ...ir.graph import Node, Value
+from ...ir import (
+    REDUCTIONS,
+    UPDATES,
+    Editor,
+    Node,
+    Value,
+    axis_groups,
+    inverse,
+    is_elementwise,
+    matches,
+    producer,
+)
 
 _WINDOW = ("window_dimensions", "window_strides", "padding", "base_dilation", "window_dilation")
 # Parameters with one entry for each axis.
@@ -19,8 +27,6 @@ _PER_AXIS = {
 }
 # Parameters that name axes.
 _NAMING_AXES = {"concatenate": "dimension", "rev": "dimensions", "fused.mean": "axes"}
-UPDATES = ("dynamic_update_slice", "scatter")
-REDUCTIONS = ("reduce_sum", "reduce_max", "reduce_min")
 
 
 def _order_of(edit: Editor, value: Value) -> Sequence[int] | None:
@@ -55,8 +61,9 @@ def through_same_rank(edit: Editor, node: Node) -> Value | None:
     return edit.transpose(result, order)
 
 
+@matches(*REDUCTIONS)
 def through_reduction(edit: Editor, node: Node) -> Value | None:
-    if node.op not in REDUCTIONS or not (order := _order_of(edit, node.inputs[0])):
+    if not (order := _order_of(edit, node.inputs[0])):
         return None
     x = edit.transpose(node.inputs[0], inverse(order))
     axes = tuple(sorted(order[i] for i in node.params["axes"]))
@@ -65,9 +72,10 @@ def through_reduction(edit: Editor, node: Node) -> Value | None:
     return edit.transpose(result, [sorted(kept).index(axis) for axis in kept])
 
 
+@matches("reshape")
 def through_reshape(edit: Editor, node: Node) -> Value | None:
     """Sound when the axes that the reshape merges are neighbours before the transpose too."""
-    if node.op != "reshape" or not (order := _order_of(edit, node.inputs[0])):
+    if not (order := _order_of(edit, node.inputs[0])):
         return None
     shape = node.output.shape
     groups = axis_groups(node.inputs[0].shape, shape)
@@ -84,8 +92,9 @@ def through_reshape(edit: Editor, node: Node) -> Value | None:
     return edit.transpose(edit.reshape(x, [shape[i] for i in back]), inverse(back))
 
 
+@matches(*UPDATES)
 def through_update(edit: Editor, node: Node) -> Value | None:
-    if node.op not in UPDATES or not (order := _order_of(edit, node.inputs[0])):
+    if not (order := _order_of(edit, node.inputs[0])):
         return None
     back = inverse(order)
     x = edit.transpose(node.inputs[0], back)

@@ -4,17 +4,16 @@ select(x > 0, x, expm1(select(x > 0, 0, x)))          -> Elu
 s - log(sum(exp(s))), where s = x - max(x), over rows -> LogSoftmax
 """
 
-import tensorflow as tf
+from collections.abc import Sequence
 
-from ...emit.context import Context
-from ...emit.registry import rule
-from ...ir.editor import Editor, producer, scalar_of
-from ...ir.graph import Node, Value
-from ..layers.softmax import drifts_in_lite, reduces_rows
+from ...ir import Editor, Node, Value, is_static, matches, producer, scalar_of
+from ...ir.profiles import LITE
+from ..layers.softmax import reduces_rows, softmax
 
 
+@matches("select_n", dtype="float32")
 def elu(edit: Editor, node: Node) -> Value | None:
-    if node.op != "select_n" or len(node.inputs) != 3 or node.output.dtype != "float32":
+    if len(node.inputs) != 3:
         return None
     positive, curve, x = node.inputs
     test, power = producer(positive, "gt"), producer(curve, "expm1")
@@ -25,8 +24,9 @@ def elu(edit: Editor, node: Node) -> Value | None:
     return edit.fused("fused.elu", [x]) if is_elu and x.shape == node.output.shape else None
 
 
+@matches("sub", dtype="float32")
 def log_softmax(edit: Editor, node: Node) -> Value | None:
-    if node.op != "sub" or node.output.dtype != "float32" or drifts_in_lite(node.output):
+    if _drifts(node.output):
         return None
     shift, logarithm = producer(node.inputs[0], "sub"), producer(node.inputs[1], "log")
     view = logarithm and producer(logarithm.inputs[0], "reshape")
@@ -42,14 +42,14 @@ def log_softmax(edit: Editor, node: Node) -> Value | None:
     return None
 
 
-@rule("fused.elu", elementwise=True)
-def _elu(ctx: Context, x: tf.Tensor) -> tf.Tensor:
-    return tf.nn.elu(x)
+@matches("div")
+def short_softmax(edit: Editor, node: Node) -> Value | Sequence[Value] | None:
+    return None if _drifts(node.output) else softmax(edit, node)
 
 
-@rule("fused.log_softmax")
-def _log_softmax(ctx: Context, x: tf.Tensor) -> tf.Tensor:
-    return tf.raw_ops.LogSoftmax(logits=x)
+def _drifts(x: Value) -> bool:
+    """Whether a row is too long for the builtin, which adds its terms in turn."""
+    return x.ndim > 0 and is_static(x.shape[-1]) and x.shape[-1] > LITE.longest_row
 
 
-PATTERNS = (elu, log_softmax)
+PATTERNS = (short_softmax, elu, log_softmax)

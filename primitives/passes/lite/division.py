@@ -2,13 +2,11 @@
 
 from jax import lax
 
-from ...ir.editor import Editor, scalar_of
-from ...ir.graph import Node, Value
+from ...ir import Editor, Node, Value, matches, scalar_of
 
 
+@matches("div", dtype="uint32")
 def divide_by_shifting(edit: Editor, node: Node) -> Value | None:
-    if node.op != "div" or node.output.dtype != "uint32":
-        return None
     x, divisor = node.inputs[0], scalar_of(node.inputs[1])
     if not divisor or divisor.bit_count() != 1 or x.shape != node.output.shape:
         return None

@@ -8,12 +8,9 @@ import functools
 
 import jax
 
-from ...emit.context import trace
-from ...ir.editor import is_plain
+from ...ir import VIEWS, Graph, Node, Value, inline, is_plain, trace
 from ...ir.evaluate import bind
-from ...ir.graph import Graph, Node, Value, inline
 
-_VIEWS = ("reshape", "transpose", "convert_element_type")
 _MAX_GROWTH = 16  # all the steps' products are held at once, so bound their size by the input's
 
 
@@ -46,7 +43,7 @@ def _move_products(scan: Node, before: list[Node]) -> None:
     def is_input(value: Value) -> bool:
         node = value.node
         return value in sequences or bool(
-            node and node.op in _VIEWS and is_plain(node) and is_input(node.inputs[0])
+            node and node.op in VIEWS and is_plain(node) and is_input(node.inputs[0])
         )
 
     for node in list(body.nodes):

@@ -8,10 +8,7 @@ from collections.abc import Mapping, Sequence
 
 from jax import lax
 
-from ...emit.context import trace
-from ...ir.axes import inverse
-from ...ir.graph import Graph, Node, Value, inline
-from ..layout.sink_transposes import UPDATES
+from ...ir import LOOPS, UPDATES, Graph, Node, Value, inline, inverse, trace
 
 
 def lay_out_caches(graph: Graph) -> None:
@@ -19,7 +16,7 @@ def lay_out_caches(graph: Graph) -> None:
     nodes: list[Node] = []
     for node in graph.nodes:
         after: list[Node] = []
-        if node.op in ("scan", "while"):
+        if node.op in LOOPS:
             body = node.bodies[-1]
             for index in range(node.params.get("carried", len(body.inputs))):
                 if order := _read_order(body.inputs[index], body.outputs[index], readers):

@@ -1,7 +1,6 @@
 """Moves out of a loop whatever is the same on every step."""
 
-from ...ir.editor import is_plain
-from ...ir.graph import Graph, Node
+from ...ir import Graph, Node, is_plain
 
 
 def hoist_invariants(graph: Graph) -> None:

@@ -7,8 +7,7 @@ saves the casts. Sums, norms, softmax and residual additions stay in float32.
 import jax.numpy as jnp
 import numpy as np
 
-from ...ir.editor import Editor, producer
-from ...ir.graph import Node, Value
+from ...ir import Editor, Node, Value, producer
 
 _BFLOAT16 = np.dtype(jnp.bfloat16)
 _FOLLOWERS = (
@@ -36,6 +35,3 @@ def narrow(edit: Editor, node: Node) -> Value | None:
         return None
     operands = [_narrow_source(value) or edit.cast(value, _BFLOAT16) for value in node.inputs]
     return edit.cast(edit.copy(node, operands, node.output.shape, _BFLOAT16, **params), "float32")
-
-
-PATTERNS = (narrow,)

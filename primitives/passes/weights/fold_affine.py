@@ -5,13 +5,9 @@ an attention scale costs nothing. The bias then becomes a BiasAdd, which Grapple
 """
 
 import numpy as np
-import tensorflow as tf
 from jax import lax
 
-from ...emit.context import Context
-from ...emit.registry import rule
-from ...ir.editor import Editor, producer
-from ...ir.graph import Node, Value
+from ...ir import Editor, Node, Value, both_orders, matches, producer
 
 
 def _output_axis(y: Value) -> int | None:
@@ -37,9 +33,8 @@ def _split_bias(edit: Editor, y: Value) -> tuple[Value, Value | None]:
     return y, None
 
 
+@matches("add", "sub", "mul", "div", dtype="float32")
 def fold(edit: Editor, node: Node) -> Value | None:
-    if node.op not in ("add", "sub", "mul", "div") or node.output.dtype != "float32":
-        return None
     y, other = node.inputs
     if edit.is_fixed(y) and node.op in ("add", "mul"):
         y, other = other, y
@@ -73,16 +68,10 @@ def fold(edit: Editor, node: Node) -> Value | None:
     return edit.arithmetic(lax.add_p, scaled, edit.arithmetic(node.primitive, bias, other))
 
 
+@matches("add", dtype="float32")
 def bias_add(edit: Editor, node: Node) -> Value | None:
-    if node.op != "add" or node.output.dtype != "float32":
-        return None
-    for y, bias in (node.inputs, node.inputs[::-1]):
+    for y, bias in both_orders(node):
         fits = _is_per_channel(bias, y) and bias.shape[-1:] == y.shape[-1:]
         if fits and _output_axis(y) is not None and _output_axis(bias) is None:
             return edit.fused("fused.bias_add", [y, edit.reshape(bias, y.shape[-1:])])
     return None
-
-
-@rule("fused.bias_add")
-def _bias_add(ctx: Context, y: tf.Tensor, bias: tf.Tensor) -> tf.Tensor:
-    return tf.nn.bias_add(y, bias)

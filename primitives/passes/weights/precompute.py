@@ -2,13 +2,12 @@
 
 import collections
 import dataclasses
-import math
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Mapping
 
 import numpy as np
 
-from ...ir.evaluate import can_evaluate, evaluate
-from ...ir.graph import Graph, Node, Value
+from ...ir import Graph, Node, Value
+from ...ir.evaluate import can_store, evaluate
 
 
 @dataclasses.dataclass(eq=False)
@@ -57,15 +56,6 @@ def _is_foldable(node: Node, weights: Mapping[Value, Weight], readers: Mapping[V
         # A reshape is free at run time, so it isn't worth a second copy of a shared weight.
         and not (node.op == "reshape" and readers[node.inputs[0]] > 1 and node.inputs[0].ndim > 1)
     )
-
-
-def can_store(node: Node) -> bool:
-    # Storing a broadcast or a dequantized weight would make the model larger.
-    return can_evaluate(node) and _bytes(node.outputs) <= _bytes(node.inputs)
-
-
-def _bytes(values: Iterable[Value]) -> int:
-    return sum(math.prod(value.shape) * value.dtype.itemsize for value in values)
 
 
 def _fold_node(node: Node, weights: Mapping[Value, Weight]) -> list[Weight]:

@@ -7,8 +7,8 @@ import pytest
 from jax import lax
 
 from jax2tf.primitives.ir import cost
+from jax2tf.primitives.passes.halves import two_lanes
 from jax2tf.primitives.passes.layout import gather_rows
-from jax2tf.primitives.passes.weights import two_lanes
 from tests.support.optimized import assert_close, check, run_optimized
 
 

@@ -4,15 +4,24 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ...emit.kernel import is_static
-from ...emit.registry import is_elementwise
-from ...ir.axes import axis_groups, free_axes
-from ...ir.editor import Editor, is_plain, plain_slice
-from ...ir.graph import Node, Value
+from ...ir import (
+    REDUCTIONS,
+    Dim,
+    Editor,
+    Node,
+    Value,
+    axis_groups,
+    free_axes,
+    is_elementwise,
+    is_plain,
+    is_static,
+    plain_slice,
+)
+from ...ir.cost import size_per_example
 from ..layout.lazy_broadcast import unstretched
-from ..layout.sink_transposes import REDUCTIONS
 
 _ALONG_ROWS = ("fused.softmax", "fused.layer_norm")
+_WORTH_HALVING = 2**20  # products for each example; below this, twice the ops cost too much
 _PIECES = ("slice", "split", "unstack")
 
 
@@ -94,6 +103,11 @@ def compute_half(edit: Editor, y: Value, cut: Cut, operands: Sequence[Value]) ->
     if y.op == "conv_general_dilated":
         return edit.copy(y.node, operands, shape, feature_group_count=shape[-1])
     return edit.copy(y.node, operands, shape)
+
+
+def is_worth_halving(input_shape: Sequence[Dim], outputs: int) -> bool:
+    """For a layer that maps the last axis of its input to this many outputs."""
+    return size_per_example((*input_shape, outputs)) >= _WORTH_HALVING
 
 
 def is_depthwise(node: Node) -> bool:

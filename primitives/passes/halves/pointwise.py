@@ -10,12 +10,8 @@ import math
 
 from jax import lax
 
-from ...emit.kernel import is_static
-from ...emit.registry import is_elementwise
-from ...ir.cost import is_worth_halving
-from ...ir.editor import Editor, Pattern
-from ...ir.graph import Graph, Node, Value
-from ..weights.halves import is_depthwise
+from ...ir import Editor, Graph, Node, Pattern, Value, is_elementwise, is_static
+from .cuts import is_depthwise, is_worth_halving
 
 
 def pattern_for(graph: Graph) -> Pattern:

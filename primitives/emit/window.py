@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax import lax
 
-from ..emit.indexing import take
+from .indexing import take
 
 MAX_TAPS = 1024  # a kernel that adds more elements of a window in turn would drift
 

@@ -4,9 +4,8 @@ oneDNN wakes its threads for every product whose weights exceed a core's cache, 
 Two halves run side by side instead, and each stays in the cache of its core.
 """
 
-from ...ir.editor import Editor, Pattern
-from ...ir.graph import Graph, Node, Value
-from .halves import Cut, take_half
+from ...ir import LOOPS, Editor, Graph, Node, Pattern, Value
+from .cuts import Cut, take_half
 
 # Fewer weights fit the cache whole, and with more the wake-up no longer counts.
 _WEIGHT_COUNTS = range(2**18, 2**22)
@@ -15,7 +14,7 @@ _WEIGHT_COUNTS = range(2**18, 2**22)
 def pattern_for(graph: Graph) -> Pattern:
     lone: set[Node] = set()
     for loop in graph.walk():
-        if loop.op in ("scan", "while"):
+        if loop.op in LOOPS:
             products = [node for node in loop.bodies[-1].nodes if node.op == "dot_general"]
             lone.update(products if len(products) == 1 else ())
     return lambda edit, node: _halve(edit, node) if node in lone else None

@@ -4,7 +4,7 @@ TensorFlow runs a chain of ops one at a time, and its cores idle while an op wak
 one of them. Two independent chains fill each other's gaps, and each keeps its arrays in one core's
 cache. The weights are cut at export.
 
-This is sound wherever `_halves` finds that every op between the layers keeps the halves apart:
+This is sound wherever `operand_cuts` finds that every op between the layers keeps the halves apart:
 attention's heads, a perceptron's activation, a bottleneck's depthwise convolution. Layers that
 share an input, such as queries, keys and values, become one product in each lane.
 """
@@ -16,14 +16,9 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
-import tensorflow as tf
 
-from ...emit.context import Context
-from ...emit.registry import rule
-from ...ir.cost import Halving, is_worth_halving
-from ...ir.editor import Editor, Pattern, producer
-from ...ir.graph import Node, Value, constant
-from .halves import Cut, compute_half, operand_cuts, take_half
+from ...ir import Editor, Node, Pattern, Value, both_orders, constant, matches, producer
+from .cuts import Cut, compute_half, is_worth_halving, operand_cuts, take_half
 
 _FEWEST_WEIGHTS = 2**16  # in the closing layer; below this, twice the ops cost more than the gaps
 _LONGEST_CHAIN = 100  # ops between the layers; an unrolled loop would overflow the stack
@@ -41,17 +36,17 @@ class _Plan(NamedTuple):
     openings: Mapping[Value, _Dense]  # the layers that the lanes start from
 
 
-def patterns(halving: Halving) -> Sequence[Pattern]:
-    return functools.partial(split, halving), join_residual
+def patterns(*, by_work: bool) -> Sequence[Pattern]:
+    return functools.partial(split, by_work), join_residual
 
 
-def split(halving: Halving, edit: Editor, node: Node) -> Value | None:
+def split(by_work: bool, edit: Editor, node: Node) -> Value | None:
     closing = _dense(edit, node.output)
     if not closing or closing.x.shape[1] % 2:
         return None
     cut = Cut(1, closing.x.shape[1] // 2)
     plan = _plan(edit, closing, cut)
-    if not plan or not plan.openings or not _pays(closing, plan, halving):
+    if not plan or not plan.openings or not _pays(closing, plan, by_work):
         return None
 
     def lane(half: int) -> Value:
@@ -63,20 +58,14 @@ def split(halving: Halving, edit: Editor, node: Node) -> Value | None:
     return edit.fused("fused.lanes", [first, lane(1)])
 
 
+@matches("add")
 def join_residual(edit: Editor, node: Node) -> Value | None:
     """One pass adds up the lanes and the residual."""
-    if node.op != "add":
-        return None
-    for total, other in (node.inputs, node.inputs[::-1]):
+    for total, other in both_orders(node):
         lanes = producer(total, "fused.lanes")
         if lanes and other.shape == total.shape and not edit.is_shared(total):
             return edit.fused("fused.lanes", [*lanes.inputs, other])
     return None
-
-
-@rule("fused.lanes")
-def _lanes(ctx: Context, *terms: tf.Tensor) -> tf.Tensor:
-    return tf.add_n(terms)
 
 
 def _dense(edit: Editor, y: Value) -> _Dense | None:
@@ -98,12 +87,12 @@ def _dense(edit: Editor, y: Value) -> _Dense | None:
     return _Dense(product, x, weights, biased.inputs[1])
 
 
-def _pays(closing: _Dense, plan: _Plan, halving: Halving) -> bool:
+def _pays(closing: _Dense, plan: _Plan, by_work: bool) -> bool:
     hidden, outputs = closing.weights.shape
     is_attention = any(map(_is_batched_product, plan.cuts))
     if hidden < outputs and not is_attention:
         return False  # adding up the lanes' wide results would cost too much
-    if is_attention or halving is Halving.BY_WEIGHTS:
+    if is_attention or not by_work:
         return hidden * outputs >= _FEWEST_WEIGHTS
     return is_worth_halving(closing.x.shape, outputs)
 
