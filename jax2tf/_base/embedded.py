@@ -1,8 +1,8 @@
 """What `convert` and `save` need to know about the `call_tf` calls inside a JAX program."""
 
 import contextlib
+import contextvars
 import dataclasses
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -10,25 +10,27 @@ import jax
 import tensorflow as tf
 from jax.extend import core
 
-from .._compat.jax.primitives import discharge_refs
 from .dtypes import is_differentiable, to_jax
 from .errors import ConversionError
+from .jaxprs import equations
+from .types import PyTree, Tensors
 from .variables import SEED, draw_seed, from_operand, operand_type, to_operand
 
 # Part of the key of JAX's tracing caches, so that a jitted function is traced anew to see the refs.
 _BINDING = jax.make_user_context(None)
-_local = threading.local()
+_refs = contextvars.ContextVar[dict[int | str, Any] | None]("refs", default=None)
+_graph_calls = contextvars.ContextVar[list[Any] | None]("graph_calls", default=None)
 
 # How a derivative repeats a primitive without its side effects. `call_tf` adds its own form.
 SILENCED: dict[str, Callable[..., list[Any]]] = {}
 
 
-def embedded_functions(jaxpr: Any) -> Iterator[Any]:
+def embedded_functions(jaxpr: core.Jaxpr) -> Iterator[Any]:
     """The TensorFlow function of each `call_tf` in the jaxpr, at any depth."""
     return map(_function, _calls(jaxpr))
 
 
-def needs_graph(jaxpr: Any) -> bool:
+def needs_graph(jaxpr: core.Jaxpr) -> bool:
     """Whether the program calls TensorFlow code that can't be part of an XLA module."""
     return any(
         _function(eqn).needs_graph or any(getattr(e, "ordered", False) for e in eqn.effects)
@@ -41,12 +43,8 @@ def _function(eqn: core.JaxprEqn) -> Any:
     return eqn.params.get("forward", eqn.params["function"])
 
 
-def _calls(jaxpr: Any) -> Iterator[core.JaxprEqn]:
-    for eqn in jaxpr.eqns:
-        if eqn.primitive.name in ("call_tf", "call_tf_tangent"):
-            yield eqn
-        for inner in core.jaxprs_in_params(eqn.params):
-            yield from _calls(inner)
+def _calls(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
+    return (e for e in equations(jaxpr) if e.primitive.name in ("call_tf", "call_tf_tangent"))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,7 +56,7 @@ class TfState:
     random: bool
 
     @classmethod
-    def of(cls, jaxpr: Any) -> TfState | None:
+    def of(cls, jaxpr: core.Jaxpr) -> TfState | None:
         functions = list(embedded_functions(jaxpr))
         variables = {id(v): v for function in functions for v in function.variables}
         written = {id(v): v for function in functions for v in function.written}
@@ -74,20 +72,23 @@ class TfState:
                 )
         return cls(list(variables.values()), list(written.values()), random)
 
-    def trace(self, flat_fn: Callable[..., Sequence[Any]], avals: Sequence[Any]) -> Any:
-        """The pure jaxpr `(*args, *self.read()) -> (*results, *values for self.write)`."""
+    def trace(
+        self, fn: Callable[..., list[jax.Array]], args: tuple[PyTree, ...], kwargs: PyTree
+    ) -> core.Jaxpr:
+        """The jaxpr `(*arguments, *self.read()) -> (*results, *values for self.write)`."""
+        types: dict[int | str, Any] = {id(v): operand_type(v) for v in self.variables}
+        if self.random:
+            types["seed"] = SEED
 
-        def with_refs(*operands: Any) -> list[Any]:
-            keys: list[int | str] = [*map(id, self.variables), *["seed"] * self.random]
-            refs = dict(zip(keys, map(jax.new_ref, operands[len(avals) :]), strict=True))
+        def with_refs(args: PyTree, kwargs: PyTree, state: list[jax.Array]) -> list[jax.Array]:
+            refs = dict(zip(types, map(jax.new_ref, state)))
             with bind_refs(refs):
-                results = flat_fn(*operands[: len(avals)])
+                results = fn(*args, **kwargs)
             return [*results, *(refs[id(variable)][...] for variable in self.written)]
 
-        types = [*map(operand_type, self.variables), *[SEED] * self.random]
-        return discharge_refs(jax.make_jaxpr(with_refs)(*avals, *types))
+        return jax.make_jaxpr(with_refs)(args, kwargs, list(types.values()))
 
-    def read(self) -> list[tf.Tensor]:
+    def read(self) -> Tensors:
         values = [to_operand(variable.read_value()) for variable in self.variables]
         return [*values, draw_seed()] if self.random else values
 
@@ -98,28 +99,22 @@ class TfState:
 
 def bound_refs() -> dict[int | str, Any] | None:
     """While `TfState.trace` runs: the ref that stands for each variable, by id, and for "seed"."""
-    return getattr(_local, "refs", None)
+    return _refs.get()
 
 
 @contextlib.contextmanager
 def bind_refs(refs: dict[int | str, Any] | None) -> Iterator[None]:
-    outer, _local.refs = bound_refs(), refs
-    try:
-        with _BINDING(None if refs is None else object()):
-            yield
-    finally:
-        _local.refs = outer
+    with _refs.set(refs), _BINDING(None if refs is None else object()):
+        yield
 
 
 @contextlib.contextmanager
 def collect_graph_calls() -> Iterator[list[Any]]:
     """Around an export: gathers XlaCallModule's `function_list`, for `call_tf_graph=True`."""
-    outer, _local.graph_calls = graph_calls(), []
-    try:
-        yield _local.graph_calls
-    finally:
-        _local.graph_calls = outer
+    calls: list[Any] = []
+    with _graph_calls.set(calls):
+        yield calls
 
 
 def graph_calls() -> list[Any] | None:
-    return getattr(_local, "graph_calls", None)
+    return _graph_calls.get()

@@ -5,30 +5,57 @@ from types import ModuleType
 
 
 class Error(Exception):
-    """Base of every error that jax2tf raises on purpose."""
+    """The base of jax2tf's own errors, whose messages give a cause and a remedy.
+
+    A wrong argument is a plain `TypeError` or `ValueError`, and a graph that refuses its inputs as
+    it runs raises `tf.errors.InvalidArgumentError`.
+
+    Example:
+      try:
+          jax2tf.save("model", predict, inputs, params)
+      except jax2tf.Error as error:
+          sys.exit(f"not exported: {error}")
+    """
 
     # AutoGraph keeps the type of an error in a tf.function only if it has this very constructor.
     __init__ = Exception.__init__
 
 
 class ShapeError(Error, ValueError):
-    """A value's shape does not fit its specification."""
+    """A value's shape does not fit its specification, or a function needs a size that is open.
+
+    For example: input 'image' has shape (2, 8, 8, 4), but the model expects (batch, 8, 8, 3).
+    """
 
 
 class ConversionError(Error, NotImplementedError):
-    """The program holds something that the chosen back end cannot express."""
+    """The program holds something that the chosen back end cannot express.
+
+    For example, a `jax.debug.print` in a SavedModel, or a primitive that has no plain ops with
+    `backend="tf"`. The message names the line of each such equation.
+    """
 
 
 class VerificationError(Error):
-    """An exported model does not give JAX's values."""
+    """An exported model does not give JAX's values, or the two could not be compared.
+
+    The export publishes nothing, so its path still holds the previous model.
+    """
 
 
 class ModelError(Error, ValueError):
-    """A model on disk, or the place for one, cannot be used."""
+    """A model on disk, or the place for one, cannot be used.
+
+    For example, the folder to load holds no SavedModel, or the version to write exists already.
+    """
 
 
 class MissingExtraError(Error, ImportError):
     """An optional feature's packages are not installed."""
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]
 
 
 def import_extra(module: str, extra: str) -> ModuleType:

@@ -1,6 +1,6 @@
 """Looking through jaxprs."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -26,29 +26,40 @@ CUSTOM_RULES = ("custom_jvp_call", "custom_vjp_call")
 CALLBACKS = ("debug_print", "debug_callback", "pure_callback", "io_callback")
 
 
-def equations(jaxpr: Any) -> Iterator[core.JaxprEqn]:
-    """Every equation, with those of nested jaxprs. A jaxpr that is used twice is read once."""
-    pending, seen = [jaxpr], set()
+def nested(
+    jaxprs: Iterable[core.Jaxpr], enters: Callable[[core.JaxprEqn], bool] | None = None
+) -> Iterator[core.Jaxpr]:
+    """Each jaxpr, and then those in the equations that `enters` picks. None comes twice."""
+    pending, seen = list(jaxprs)[::-1], set()
     while pending:
-        for eqn in pending.pop().eqns:
-            yield eqn
-            for inner in core.jaxprs_in_params(eqn.params):
-                if id(inner) not in seen:
-                    seen.add(id(inner))
-                    pending.append(inner)
+        if (jaxpr := pending.pop()) not in seen:
+            seen.add(jaxpr)
+            yield jaxpr
+            eqns = filter(enters, jaxpr.eqns)
+            pending += [body for eqn in eqns for body in core.jaxprs_in_params(eqn.params)][::-1]
 
 
-def first_callback(jaxpr: Any) -> core.JaxprEqn | None:
+def equations(*jaxprs: core.Jaxpr) -> Iterator[core.JaxprEqn]:
+    """Every equation, at any depth."""
+    return (eqn for jaxpr in nested(jaxprs) for eqn in jaxpr.eqns)
+
+
+def constants(jaxpr: core.Jaxpr) -> Iterator[Any]:
+    """Every array that the function closes over, at any depth."""
+    return (constant for inner in nested([jaxpr]) for constant in inner.consts)
+
+
+def first_callback(jaxpr: core.Jaxpr) -> core.JaxprEqn | None:
     """An equation that calls back into Python, if there is one."""
     return next((eqn for eqn in equations(jaxpr) if eqn.primitive.name in CALLBACKS), None)
 
 
-def exported_callees(jaxpr: Any) -> list[jax.export.Exported]:
+def exported_callees(jaxpr: core.Jaxpr) -> list[jax.export.Exported]:
     calls = (eqn for eqn in equations(jaxpr) if eqn.primitive.name == "call_exported")
     return [eqn.params["exported"] for eqn in calls]
 
 
-def mentions_mesh(jaxpr: Any) -> bool:
+def mentions_mesh(jaxpr: core.Jaxpr) -> bool:
     """Whether any equation is placed on, or split over, particular devices."""
     params = jax.tree.leaves([list(eqn.params.values()) for eqn in equations(jaxpr)])
     meshes = (getattr(param, "mesh", param) for param in params)
@@ -58,7 +69,7 @@ def mentions_mesh(jaxpr: Any) -> bool:
     )
 
 
-def refuse_callbacks(jaxpr: Any, destination: str) -> None:
+def refuse_callbacks(jaxpr: core.Jaxpr, destination: str) -> None:
     if eqn := first_callback(jaxpr):
         raise ConversionError(
             f"{eqn.primitive.name} at {source_line(eqn)} calls back into Python, which "

@@ -1,4 +1,4 @@
-"""Traces a jaxpr anew, with some of its primitives replaced."""
+"""The evaluator of jaxprs: it traces one anew, with some primitives or constants replaced."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -9,46 +9,51 @@ from jax import lax
 from jax.extend import core
 
 from .._compat.jax.jaxprs import call_with_metadata, like_equation, scan_counts
-from .jaxprs import CALLS, equations
+from .jaxprs import CALLS, equations, nested
 
 type Replacements = Mapping[str, Callable[..., Any]]
 
 
 def rerun(
-    jaxpr: Any, args: Sequence[Any], replacements: Replacements, *, unsharded: bool = False
+    jaxpr: core.Jaxpr,
+    args: Sequence[Any],
+    replacements: Replacements,
+    *,
+    constants: Mapping[int, jax.Array] = {},
+    unsharded: bool = False,
 ) -> list[Any]:
     """Evaluates `jaxpr`, calling `replacements[name](*operands, **params)` for those primitives.
 
-    Calls that hold a replaced primitive are inlined, and so lose any custom derivative. With
-    `unsharded` all calls are, and no type or parameter refers to a mesh afterwards.
+    `constants` has values for some of `replaceable_constants(jaxpr)`, by their ids. A call that
+    holds something replaced is inlined, and so loses any custom derivative. With `unsharded` all
+    calls are, and no type or parameter refers to a mesh afterwards.
     """
 
-    def call(inner: Any, *operands: Any) -> list[Any]:
-        return rerun(inner, operands, replacements, unsharded=unsharded)
+    def call(inner: core.Jaxpr, *operands: Any) -> list[Any]:
+        return rerun(inner, operands, replacements, constants=constants, unsharded=unsharded)
 
     def holds_replaced(eqn: core.JaxprEqn) -> bool:
-        return any(
-            inner.primitive.name in replacements
-            for nested in core.jaxprs_in_params(eqn.params)
-            for inner in equations(nested)
-        )
+        bodies = list(core.jaxprs_in_params(eqn.params))
+        if constants and _can_be_opened(eqn):
+            held = replaceable_constants(*bodies)
+            if any(id(constant) in constants for constant in held):
+                return True
+        return any(inner.primitive.name in replacements for inner in equations(*bodies))
 
-    values = dict(zip(jaxpr.all_invars, [*jaxpr.consts, *args], strict=True))
-
-    def read(var: Any) -> Any:
-        is_literal: bool = isinstance(var, core.Literal)
+    def read(atom: Any) -> Any:
+        is_literal: bool = isinstance(atom, core.Literal)
         if not is_literal:
-            return values[var]
+            return values[atom]
         # A literal's own type may name the mesh.
-        return np.array(var.val, var.aval.dtype) if unsharded else var.val
+        return np.array(atom.val, atom.aval.dtype) if unsharded else atom.val
 
     def evaluate(eqn: core.JaxprEqn, operands: list[Any]) -> Any:
         name, params = eqn.primitive.name, eqn.params
         if name in replacements:
             return replacements[name](*operands, **params)
         if unsharded or holds_replaced(eqn):
-            if name in RETRACE:
-                return RETRACE[name](call, operands, params)
+            if name in _CONTROL_FLOW:
+                return _CONTROL_FLOW[name](call, operands, params)
             if name == "xla_metadata_call":  # inlined, it would lose its scheduling group
                 return call_with_metadata(params, lambda: call(params["jaxpr"], *operands))
             if CALLS.get(name) in params:
@@ -57,11 +62,25 @@ def rerun(
             params = params | dict.fromkeys(params.keys() & {"sharding", "out_sharding"})
         return eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(params))
 
+    given = [constants.get(id(constant), constant) for constant in jaxpr.consts]
+    values = dict(zip(jaxpr.all_invars, [*given, *args], strict=True))
     for eqn in jaxpr.eqns:
-        with like_equation(eqn):
+        with like_equation(eqn, unsharded=unsharded):
             results = evaluate(eqn, list(map(read, eqn.invars)))
         values.update(zip(eqn.outvars, jax.tree.leaves(results), strict=True))
-    return [read(var) for var in jaxpr.outvars]
+    return [read(atom) for atom in jaxpr.outvars]
+
+
+def replaceable_constants(*jaxprs: core.Jaxpr) -> list[Any]:
+    """The constants, with those that a nested `jit` or a loop keeps to itself."""
+    return [constant for inner in nested(jaxprs, _can_be_opened) for constant in inner.consts]
+
+
+def _can_be_opened(eqn: core.JaxprEqn) -> bool:
+    """Opening a call with a custom derivative or batching rule would lose that rule."""
+    name = eqn.primitive.name
+    is_call = CALLS.get(name) in eqn.params and not name.startswith("custom_")
+    return is_call or name in _CONTROL_FLOW
 
 
 def _scan(call: Callable[..., Any], operands: list[Any], params: Mapping[str, Any]) -> Any:
@@ -90,4 +109,4 @@ def _cond(call: Callable[..., Any], operands: list[Any], params: Mapping[str, An
     return lax.switch(operands[0], branches, *operands[1:])
 
 
-RETRACE = {"scan": _scan, "while": _while, "cond": _cond}
+_CONTROL_FLOW = {"scan": _scan, "while": _while, "cond": _cond}

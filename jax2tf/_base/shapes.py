@@ -88,9 +88,12 @@ def symbolic_shapes(
     return result
 
 
+def as_texts(constraints: str | Sequence[str]) -> tuple[str, ...]:
+    """`polymorphic_constraints`, which may be one string."""
+    return (constraints,) if isinstance(constraints, str) else tuple(constraints)
+
+
 def _scope(constraints: Sequence[str]) -> jax.export.SymbolicScope:
-    if isinstance(constraints, str):
-        constraints = [constraints]
     try:
         return jax.export.SymbolicScope([_within_limits(text) for text in constraints])
     except _PARSER_ERRORS as error:

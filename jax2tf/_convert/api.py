@@ -4,38 +4,40 @@ import functools
 import math
 import types
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import numpy as np
 import tensorflow as tf
 
 from .._base.containers import untracked
-from .._base.dtypes import narrow, to_jax, to_tf
-from .._base.shapes import check_shapes, specs_per_leaf, symbolic_shapes
+from .._base.dtypes import to_jax, to_tf
+from .._base.shapes import as_texts, specs_per_leaf, symbolic_shapes
+from .._base.types import PyTree
 from .._compat.jax import exports
 from .._compat.tensorflow import tf_runtime
 from .._xla import Target, checked_platforms
 from .arguments import flatten, under_transformation
 from .computation import BACKENDS, ComputationOptions
-from .parameters import Parameters
-from .tracing import ExportedFunction, Settings, name_of, parameters_of, plan_call
+from .exported import ExportedFunction
+from .plans import ConvertSettings, plan_call, python_signature
+from .python_signature import PythonSignature, name_of
 
 DisabledSafetyCheck = jax.export.DisabledSafetyCheck
 
 
 def convert(
-    fun_jax: Callable[..., Any] | jax.export.Exported,
+    fun_jax: Callable[..., PyTree] | jax.export.Exported,
     *,
-    polymorphic_shapes: Any = None,
+    polymorphic_shapes: PyTree[str | None] = None,
     polymorphic_constraints: Sequence[str] = (),
     with_gradient: bool = True,
-    backend: str | None = None,
+    backend: Literal["xla", "tf", "auto"] | None = None,
     enable_xla: bool = True,
     native_serialization: bool = True,
     native_serialization_platforms: Sequence[str] | None = None,
     native_serialization_disabled_checks: Sequence[DisabledSafetyCheck] = (),
-) -> Callable[..., Any]:
+) -> Callable[..., PyTree[tf.Tensor]]:
     """Returns a TensorFlow function that computes what `jax.jit(fun_jax)` does.
 
     It takes and returns pytrees. Leaves may be tensors, variables, arrays or numbers; bools and
@@ -57,6 +59,22 @@ def convert(
       native_serialization_platforms: any of "cpu", "cuda", "rocm" and "tpu" to compile for. The
         default is JAX's own platform.
       native_serialization_disabled_checks: the safety checks of `jax.export` to leave out.
+
+    Returns:
+      A function with the parameters of `fun_jax`. It runs eagerly and in `tf.function`, and the
+      errors below that depend on its arguments come from its calls.
+
+    Raises:
+      ShapeError: an argument's shape does not fit `polymorphic_shapes` or the constraints. A graph
+        that meets such a shape as it runs raises `tf.errors.InvalidArgumentError`.
+      ConversionError: the back end cannot express a part of the program.
+      TypeError: `fun_jax` is not callable, or an argument holds something that JAX cannot take.
+      ValueError: an option is not valid, or the call is inside a JAX transformation.
+
+    Example:
+      row_sums = jax2tf.convert(lambda x: x.sum(1), polymorphic_shapes=["batch, n"])
+      in_graph = tf.function(row_sums, [tf.TensorSpec([None, None])])
+      in_graph(tf.ones([2, 5]))  # [5., 5.]
     """
     fn = _cacheable(fun_jax)
     platforms = native_serialization_platforms or None
@@ -66,34 +84,36 @@ def convert(
     )
     polymorphic_shapes = untracked(polymorphic_shapes)
     specs, spec_tree = jax.tree.flatten(polymorphic_shapes)
-    if isinstance(polymorphic_constraints, str):
-        polymorphic_constraints = [polymorphic_constraints]
-    settings = Settings(
+    settings = ConvertSettings(
         ComputationOptions(_backend(backend, enable_xla), target, bool(with_gradient)),
         tuple(specs),
         spec_tree,
-        tuple(polymorphic_constraints),
+        as_texts(polymorphic_constraints),
     )
-    parameters = parameters_of(fn)
+    signature = python_signature(fn)
     spec_count = len(polymorphic_shapes) if type(polymorphic_shapes) in (list, tuple) else 0
 
     @tf.autograph.experimental.do_not_convert
-    def converted(*args: Any, **kwargs: Any) -> Any:
-        args, kwargs = parameters.without_defaults(args, kwargs)
+    def converted(*args: PyTree, **kwargs: PyTree) -> PyTree[tf.Tensor]:
+        if not exports.outside_transformations():
+            raise under_transformation()
+        args, kwargs = signature.without_defaults(args, kwargs)
         # polymorphic_shapes counts by position, however the caller passes an argument.
-        for name in parameters.positional[len(args) : spec_count]:
+        for name in signature.positional[len(args) : spec_count]:
             if name not in kwargs:
                 break
             args = (*args, kwargs.pop(name))
-        return _call(fn, settings, (args, kwargs))
+        tensors, kinds, tree = flatten((args, kwargs))
+        plan = plan_call(fn, settings, tree, kinds, tf.executing_eagerly(), exports.other_config())
+        return plan.run(tensors)
 
     converted.__name__ = converted.__qualname__ = name_of(fn)
     converted.__doc__ = getattr(fun_jax, "__doc__", None)
-    converted.__signature__ = parameters.signature
+    converted.__signature__ = signature.shown
     return converted
 
 
-def _cacheable(fn: Any) -> Callable[..., Any]:
+def _cacheable(fn: object) -> Callable[..., PyTree]:
     if isinstance(fn, jax.export.Exported):
         return ExportedFunction(fn)
     if not callable(fn):
@@ -114,40 +134,51 @@ def _backend(backend: str | None, enable_xla: bool) -> str:
     return backend
 
 
-def _call(fn: Callable[..., Any], settings: Settings, arguments: Any) -> Any:
-    if not exports.outside_transformations():
-        raise under_transformation()
-    tensors, kinds, tree = flatten(arguments)
-    plan = plan_call(fn, settings, tree, kinds, tf.executing_eagerly(), exports.other_config())
-    for index in plan.casts:
-        tensors[index] = narrow(tensors[index], plan.avals[index].dtype, plan.names[index])
-    if not plan.is_checked:
-        tensors = check_shapes(plan.names, plan.avals, tensors)
-    return plan.traced.out_tree.unflatten(plan.traced(tensors))
-
-
 def dtype_of_val(val: Any) -> tf.DType:
-    """The TensorFlow dtype of `val` by JAX's rules, which depend on `jax_enable_x64`."""
+    """The TensorFlow dtype of `val` by JAX's rules, which depend on `jax_enable_x64`.
+
+    Args:
+      val: a tensor, a variable, an array or a Python number.
+
+    Raises:
+      TypeError: JAX has no arrays of that type, as for a string.
+
+    Example:
+      jax2tf.dtype_of_val(np.float64(1))  # tf.float32
+    """
     if tf.is_tensor(val):
         return to_tf(to_jax(val.dtype))
     return to_tf(jax.typeof(val).dtype)
 
 
 def eval_polymorphic_shape(
-    fun_jax: Callable[..., Any], *, polymorphic_shapes: Any = None
-) -> Callable[..., Any]:
+    fun_jax: Callable[..., PyTree], *, polymorphic_shapes: PyTree[str | None] = None
+) -> Callable[..., tuple[PyTree[jax.ShapeDtypeStruct], PyTree[str]]]:
     """Like `jax.eval_shape`, with symbolic sizes.
 
-    The returned function takes values that have a `shape` and a `dtype`. It gives the results as
-    `jax.ShapeDtypeStruct`s, and their shapes as strings to pass on as `polymorphic_shapes`.
+    Args:
+      fun_jax: the function whose results are of interest. It is traced, and not run.
+      polymorphic_shapes: the symbolic shapes of its positional arguments, as in `convert`.
+
+    Returns:
+      A function of values that have a `shape` and a `dtype`. It gives the results as
+      `jax.ShapeDtypeStruct`s, and their shapes as strings to pass on as `polymorphic_shapes`.
+
+    Raises:
+      ShapeError: from that function, if a specification is malformed or has another rank than
+        its argument.
+
+    Example:
+      twice = jax2tf.eval_polymorphic_shape(lambda x: jnp.tile(x, 2), polymorphic_shapes=["n"])
+      specs, shapes = twice(np.ones(3, np.float32))  # shapes is "(2*n,)"
     """
 
-    def evaluate(*args: Any) -> tuple[Any, Any]:
+    def evaluate(*args: PyTree) -> tuple[PyTree, PyTree]:
         args = untracked(args)
         leaves, tree = jax.tree.flatten(args)
         leaves = [leaf if hasattr(leaf, "shape") else jax.typeof(leaf) for leaf in leaves]
         shapes = symbolic_shapes(
-            Parameters(fun_jax).leaf_names(args, {}),
+            PythonSignature(fun_jax).leaf_names(args, {}),
             [leaf.shape for leaf in leaves],
             specs_per_leaf(polymorphic_shapes, args),
         )
@@ -162,7 +193,15 @@ def eval_polymorphic_shape(
 def split_to_logical_devices(
     tensor: tf.Tensor, partition_dimensions: Sequence[int] | None
 ) -> tf.Tensor:
-    """Annotates `tensor` as split into that many parts on each axis; None is replicated."""
+    """Annotates a tensor for a runtime that partitions a graph over devices, as a TPU's does.
+
+    Args:
+      tensor: the tensor to annotate. Its value does not change.
+      partition_dimensions: the number of parts along each axis, or None for a copy on each device.
+
+    Example:
+      halves = jax2tf.split_to_logical_devices(images, [1, 2, 1, 1])  # top and bottom
+    """
     if partition_dimensions is None:
         return tf_runtime.split_across_devices(tensor, None)
     tiles = np.arange(math.prod(partition_dimensions)).reshape(partition_dimensions)

@@ -8,16 +8,19 @@ import numpy as np
 import tensorflow as tf
 
 from .._base.containers import is_wrapper, untracked
-from .._base.dtypes import RangeError, is_key
+from .._base.dtypes import RangeError, is_key, tensor_spec, to_jax, to_tf
 from .._base.shapes import as_tuple
+from .._base.types import PyTree, Shape, Tensors
 from .._compat.tensorflow import tf_runtime
+
+_TENSOR_TYPES = (tf.Tensor, tf.Variable, tf.IndexedSlices)
 
 
 @dataclasses.dataclass(frozen=True)
 class Static:
     """A value that the function sees as it is, and is traced anew for."""
 
-    value: Any
+    value: bool | str
     type: type  # True == 1, but they trace differently
 
 
@@ -27,6 +30,21 @@ class Operand(NamedTuple):
     shape: tuple[int | None, ...] | None
     dtype: Any  # TensorFlow's, or JAX's where TensorFlow has none like it
     weak_type: bool = False
+
+    @property
+    def tf_dtype(self) -> tf.DType:
+        return self.dtype if isinstance(self.dtype, tf.DType) else to_tf(self.dtype)
+
+    @property
+    def tensor_spec(self) -> tf.TensorSpec:
+        """A stand-in for the tensor, when shapes are checked."""
+        return tf.TensorSpec(self.shape) if isinstance(self.dtype, tf.DType) else tensor_spec(self)
+
+    def aval(self, name: str, shape: Shape) -> jax.core.ShapedArray:
+        try:
+            return jax.core.ShapedArray(tuple(shape), to_jax(self.dtype), weak_type=self.weak_type)
+        except TypeError:
+            raise not_an_array(name, f"tf.{self.dtype.name}") from None
 
 
 class Invalid(NamedTuple):
@@ -38,7 +56,7 @@ class Invalid(NamedTuple):
 type Kind = Static | Operand | Invalid
 
 
-def flatten(args: Any) -> tuple[list[tf.Tensor], tuple[Kind, ...], Any]:
+def flatten(args: PyTree) -> tuple[Tensors, tuple[Kind, ...], Any]:
     """The tensors in a pytree, the kind of every leaf, and the tree's structure."""
     leaves, tree = jax.tree.flatten(args, is_wrapper)
     tensors, kinds = [], []
@@ -58,16 +76,14 @@ def flatten(args: Any) -> tuple[list[tf.Tensor], tuple[Kind, ...], Any]:
     return tensors, tuple(kinds), tree
 
 
-def _sort(leaf: Any) -> tuple[tf.Tensor | None, Kind]:
+def _sort(leaf: object) -> tuple[tf.Tensor | None, Kind]:
     if isinstance(leaf, bool | str):
         return None, Static(leaf, type(leaf))
     if isinstance(leaf, np.ndarray | np.generic | jax.Array):
         return _from_array(leaf)
     if isinstance(leaf, int | float | complex):
         return _from_array(_number(leaf), weak_type=True)
-    if isinstance(leaf, tf.Tensor | tf.Variable | tf.IndexedSlices) or hasattr(
-        leaf, "__tf_tensor__"
-    ):
+    if isinstance(leaf, _TENSOR_TYPES) or hasattr(leaf, "__tf_tensor__"):
         tensor = tf.convert_to_tensor(leaf)
         return tensor, Operand(as_tuple(tensor.shape), tensor.dtype)
     return None, Invalid(type(leaf))
@@ -97,6 +113,13 @@ def _from_array(array: Any, weak_type: bool = False) -> tuple[tf.Tensor | None, 
     except TypeError, ValueError:
         raise TypeError(f"TensorFlow has no type for an array of {array.dtype}.") from None
     return tensor, Operand(array.shape, tensor.dtype, getattr(array, "weak_type", weak_type))
+
+
+def not_an_array(name: str, kind: str) -> TypeError:
+    return TypeError(
+        f"Argument '{name}' of type {kind} is not a valid JAX type. Pass tensors, arrays, numbers, "
+        "bools, strings or pytrees of them, and bind anything else with functools.partial."
+    )
 
 
 def under_transformation() -> ValueError:

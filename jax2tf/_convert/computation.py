@@ -16,7 +16,7 @@ from jax2tf.primitives.program import Program
 
 from .._base.dtypes import assertion, is_key, is_narrower_than_a_byte, tensor_spec
 from .._base.embedded import embedded_functions, needs_graph
-from .._base.errors import ConversionError
+from .._base.errors import ConversionError, first_line
 from .._base.jaxprs import first_callback, mentions_mesh, refuse_callbacks
 from .._base.sizes import Sizes
 from .._base.types import Tensors
@@ -74,7 +74,7 @@ class Computation:
         self._fixed = fixed
         self.varied_args = [index for index in differentiable(jaxpr.in_avals) if index >= fixed]
         self._varied_results = differentiable(jaxpr.out_avals)
-        self._x64 = jax.config.jax_enable_x64  # type: ignore[attr-defined]
+        self._x64 = jax.enable_x64.value
         # Explicitly sharded values need a mesh around them, which JAX finds in the arguments.
         meshes = [jax.sharding.get_abstract_mesh(), *(a.sharding.mesh for a in jaxpr.out_avals)]
         self._mesh = next((mesh for mesh in meshes if mesh.explicit_axes), meshes[0])
@@ -359,7 +359,3 @@ def _failing(args: Tensors, error: Exception) -> Tensors:
         # XLA drops assertions, but it cannot make a number of this either.
         value = tf.strings.to_number(message, name="the_JAX_function_has_no_gradient")
         return [tf.fill(tf.shape(arg), tf.cast(value, arg.dtype)) for arg in args]
-
-
-def first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0]

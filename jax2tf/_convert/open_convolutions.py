@@ -34,8 +34,8 @@ def _is_open(eqn: core.JaxprEqn) -> bool:
 
 def _hides_one(eqn: core.JaxprEqn) -> bool:
     """To replace a convolution within a custom rule would lose the rule."""
-    bodies = core.jaxprs_in_params(eqn.params) if eqn.primitive.name in CUSTOM_RULES else ()
-    return any(inner.primitive.name == _NAME for body in bodies for inner in equations(body))
+    inner = equations(*core.jaxprs_in_params(eqn.params))
+    return eqn.primitive.name in CUSTOM_RULES and any(e.primitive.name == _NAME for e in inner)
 
 
 def _convolve(x: jax.Array, kernel: jax.Array, **params: Any) -> jax.Array:

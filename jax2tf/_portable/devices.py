@@ -12,8 +12,7 @@ from jax import lax
 
 from .._base.rerun import rerun
 from .._compat.jax.high_level import expanded
-
-NO_MESH = jax.sharding.AbstractMesh((), ())
+from .._compat.jax.jaxprs import NO_MESH
 
 
 def on_one_device(

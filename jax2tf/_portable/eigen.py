@@ -12,6 +12,7 @@ from jax import lax
 
 from .householder import hessenberg, hessenberg_basis, reflect_columns, reflect_rows, reflector
 from .matrices import (
+    Arrays,
     adjoint,
     batched,
     column,
@@ -25,8 +26,6 @@ from .matrices import (
     with_row,
 )
 
-type Arrays = tuple[jax.Array, ...]
-
 _MAX_SWEEPS = 100  # for one eigenvalue; two or three are usual
 _BALANCING_ROUNDS = 12
 
@@ -34,11 +33,12 @@ _BALANCING_ROUNDS = 12
 @batched()
 def schur(a: jax.Array, *, compute_schur_vectors: bool, **_: Any) -> list[jax.Array]:
     if 0 in a.shape:
-        return [a] * (1 + compute_schur_vectors)
+        return [a, a] if compute_schur_vectors else [a]
     a, finite = finite_or_zero(a)
     scale = _magnitude(a)
     t, q, converged = _schur_form(a / scale)
-    return nan_unless(finite & converged, t * scale, q)[: 1 + compute_schur_vectors]
+    results = nan_unless(finite & converged, t * scale, q)
+    return results if compute_schur_vectors else results[:1]
 
 
 @batched()
@@ -47,8 +47,8 @@ def eig(
 ) -> list[jax.Array]:
     dtype = np.result_type(a.dtype, np.complex64)
     if 0 in a.shape:
-        count = compute_left_eigenvectors + compute_right_eigenvectors
-        return [jnp.zeros(0, dtype), *[a.astype(dtype)] * count]
+        sides = (compute_left_eigenvectors, compute_right_eigenvectors)
+        return [jnp.zeros(0, dtype), *(a.astype(dtype) for is_wanted in sides if is_wanted)]
     a, finite = finite_or_zero(a)
     scale = _magnitude(a)
     weights = _balance(a / scale).astype(a.dtype)

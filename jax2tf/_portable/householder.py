@@ -8,6 +8,7 @@ import numpy as np
 from jax import lax
 
 from .matrices import (
+    Arrays,
     adjoint,
     batched,
     column,
@@ -20,8 +21,6 @@ from .matrices import (
     with_column,
     with_row,
 )
-
-type Arrays = tuple[jax.Array, ...]
 
 
 def reflector(x: jax.Array, k: Any) -> Arrays:

@@ -13,6 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+type Arrays = tuple[jax.Array, ...]
+
 
 def batched(rank: int = 2) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Maps a function over the axes that its first operand has beyond `rank`."""

@@ -8,6 +8,7 @@ import numpy as np
 from jax import lax
 
 from .matrices import (
+    Arrays,
     batched,
     column,
     nan_unless,
@@ -19,8 +20,6 @@ from .matrices import (
     with_column,
     with_row,
 )
-
-type Arrays = tuple[jax.Array, ...]
 
 # Wider matrices are split, so that most of the work is in matrix products.
 _MAX_PANEL = 64

@@ -60,9 +60,12 @@ def _rewritten(
     with stablehlo.opened(serialized) as module:
         uses_shardy = False
         kernels = set()
-        for repair in [propagate_nans] * on_cpu + [allow_empty_gather] * bool(may_be_zero):
+        if on_cpu:
             for op in _operations(module):
-                repair(op)
+                propagate_nans(op)
+        if may_be_zero:
+            for op in _operations(module):
+                allow_empty_gather(op)
         for op in _operations(module):
             _drop_source_paths(op)
             if not reader.reads_accuracy_hints and "result_accuracy" in op.attributes:

@@ -12,8 +12,9 @@ import jax.numpy as jnp
 from jax.interpreters import mlir
 
 from .._compat.jax.exports import LoweringRule, except_on_tpu, primitives_by_name, stock_lowering
+from .._compat.jax.jaxprs import NO_MESH
 from .._portable import LINALG, jacobi
-from .._portable.devices import NO_MESH, on_one_device
+from .._portable.devices import on_one_device
 
 # JAX has a rule for any platform, besides the one that calls LAPACK or a CUDA library.
 _GENERIC = ("cholesky", "triangular_solve")

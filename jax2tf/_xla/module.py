@@ -21,6 +21,7 @@ from .._base.embedded import collect_graph_calls
 from .._base.errors import ConversionError
 from .._base.jaxprs import argument_specs, exported_callees
 from .._base.shapes import whole_size_variables
+from .._base.types import Tensors
 from .._compat.jax import exports
 from .._compat.tensorflow import tf_runtime
 from .artifact import written_for
@@ -101,7 +102,7 @@ class Module:
             "Sout": [spec.shape for spec in results],
         }
 
-    def call(self, args: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    def call(self, args: Sequence[tf.Tensor]) -> Tensors:
         """Adds the op to the current graph."""
         exported = self._exported
         in_shardings, out_shardings = exports.boundary_shardings(exported)
@@ -113,7 +114,7 @@ class Module:
         results = list(map(self._annotated, results, out_shardings, exported.out_avals))
         return list(map(_cast, results, self._result_types))
 
-    def executor(self) -> Callable[[Sequence[tf.Tensor]], list[tf.Tensor]]:
+    def executor(self) -> Callable[[Sequence[tf.Tensor]], Tensors]:
         """Runs the op on eager tensors, in the caller's thread, unseen by gradient tapes."""
         attributes = self._attributes
         # XLA compiles anew for each tf.function, so equal modules must share one.
@@ -127,7 +128,7 @@ class Module:
         execute = tf_runtime.eager_executor(shared[0])
         return lambda args: list(map(_cast, execute(self._operands(args)), self._result_types))
 
-    def _operands(self, args: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    def _operands(self, args: Sequence[tf.Tensor]) -> Tensors:
         return [_cast(args[index], spec.dtype) for index, spec in self._kept.items()]
 
     def _annotated(self, tensor: tf.Tensor, sharding: Any, aval: Any) -> tf.Tensor:

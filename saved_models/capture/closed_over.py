@@ -1,19 +1,16 @@
-"""Turning the arrays that a function closes over, which JAX keeps as constants, into arguments."""
+"""Telling which of a jaxpr's constants are weights that the function closes over."""
 
 import dataclasses
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
-from jax.extend import core
 
 from jax2tf._base.dtypes import is_differentiable
-from jax2tf._base.jaxprs import CALLS
-from jax2tf._base.rerun import RETRACE
-from jax2tf.primitives.ir.graph import CONTROL_FLOW
 
-from .parameters import Found, Parameter, is_array
+from .object_graph import Path
+from .parameters import Parameter, as_stored, is_array, name_of_path
 
 # Up to here, indices and nameless constants are of more use to the rules as constants.
 _FEW_ELEMENTS = 16
@@ -32,20 +29,21 @@ class Use:
     parameter: Parameter
     transposed: bool = False
 
+    def constant(self, stored: jax.Array) -> jax.Array:
+        return self.parameter.restored(stored.T if self.transposed else stored)
+
 
 class ClosedOver:
     """Tells which of the arrays that the function can reach a constant came from."""
 
-    def __init__(self, given: Sequence[Parameter], reachable: Found) -> None:
+    def __init__(self, given: Sequence[Parameter], reachable: Sequence[tuple[Path, Any]]) -> None:
         # Next to a model or `params`, as for `jax.grad`, a closed-over array is not for training.
         self._trainable = not any(p.trainable and p.origin == "given" for p in given)
         self._known = {buffer_key(parameter.value): parameter for parameter in reversed(given)}
-        self._arrays = [(path, item) for path, item in reachable if is_array(item) and item.ndim]
-        self._by_id = {id(item): path for path, item in self._arrays}
+        arrays = [(path, item) for path, item in reachable if is_array(item) and item.ndim]
+        self._by_id = {id(item): path for path, item in arrays}
         self._by_buffer = {
-            buffer_key(item): (path, item)
-            for path, item in self._arrays
-            if isinstance(item, np.ndarray)
+            buffer_key(item): (path, item) for path, item in arrays if isinstance(item, np.ndarray)
         }
         self._found: dict[int, Parameter] = {}
 
@@ -63,7 +61,7 @@ class ClosedOver:
         return uses
 
     def _identify(self, constant: Any, uses: Mapping[int, Use]) -> Use | None:
-        array = np.asarray(Parameter.stored(constant))
+        array = np.asarray(as_stored(constant))
         is_few = array.size <= _FEW_ELEMENTS
         if is_few and not (array.ndim and is_differentiable(array.dtype)):
             return None
@@ -83,13 +81,11 @@ class ClosedOver:
             return None
         return Use(Parameter(_NAMELESS, constant, buffer_key(array), self._trainable, "found"))
 
-    def _parameter(self, path: Sequence[str], array: Any) -> Parameter:
+    def _parameter(self, path: Path, array: Any) -> Parameter:
         if id(array) not in self._found:
-            name, trainable = (
-                "/".join(path) or "params",
-                self._trainable and "batch_stats" not in path,
-            )
-            self._found[id(array)] = Parameter(name, array, (id(array), 0), trainable, "found")
+            trainable = self._trainable and "batch_stats" not in path
+            key = (id(array), 0)
+            self._found[id(array)] = Parameter(name_of_path(path), array, key, trainable, "found")
         return self._found[id(array)]
 
 
@@ -100,62 +96,3 @@ def _is_copy(array: np.ndarray, original: np.ndarray) -> bool:
         and np.array_equal(array.flat[:16], original.flat[:16].astype(array.dtype))
         and np.array_equal(array, original.astype(array.dtype, copy=False))
     )
-
-
-def constants(jaxpr: Any, *, keep_derivatives: bool) -> Iterator[Any]:
-    """The constants of a jaxpr, with those that a nested `jit` keeps to itself."""
-    yield from jaxpr.consts
-    for eqn in jaxpr.eqns:
-        for inner in _bodies(eqn, keep_derivatives):
-            yield from constants(inner, keep_derivatives=keep_derivatives)
-
-
-def _bodies(eqn: core.JaxprEqn, keep_derivatives: bool) -> Sequence[Any]:
-    name, params = eqn.primitive.name, eqn.params
-    if CALLS.get(name) in params:
-        # Opening such a call would lose its derivative rule.
-        return () if keep_derivatives and name.startswith("custom_") else [params[CALLS[name]]]
-    if name not in CONTROL_FLOW:
-        return ()
-    names = ("jaxpr", "cond_jaxpr", "body_jaxpr")
-    return params.get("branches") or [params[name] for name in names if name in params]
-
-
-@dataclasses.dataclass(frozen=True)
-class Substitution:
-    """Evaluates jaxprs with `values`, by id, in place of their constants."""
-
-    values: Mapping[int, Any]
-
-    def run(self, jaxpr: Any, *args: Any) -> list[Any]:
-        eqns = [self._reopened(eqn) if self._holds_any(eqn) else eqn for eqn in jaxpr.eqns]
-        values = [self.values.get(id(constant), constant) for constant in jaxpr.consts]
-        return list(jax.core.eval_jaxpr(jaxpr.replace(eqns=eqns), values, *args))
-
-    def _holds_any(self, eqn: core.JaxprEqn) -> bool:
-        return any(
-            id(constant) in self.values
-            for body in _bodies(eqn, keep_derivatives=True)
-            for constant in constants(body, keep_derivatives=True)
-        )
-
-    def _reopened(self, eqn: core.JaxprEqn) -> core.JaxprEqn:
-        return eqn.replace(primitive=_PythonCall(lambda *args: self._retrace(eqn, args)), params={})
-
-    def _retrace(self, eqn: core.JaxprEqn, args: Sequence[Any]) -> Sequence[Any]:
-        if retrace := RETRACE.get(eqn.primitive.name):
-            return jax.tree.leaves(retrace(self.run, list(args), eqn.params))
-        return self.run(_bodies(eqn, keep_derivatives=True)[0], *args)
-
-
-class _PythonCall(core.Primitive):
-    """Lets JAX's own evaluator, which keeps source lines and name scopes, call a function."""
-
-    multiple_results = True
-
-    def __init__(self, fn: Callable[..., Sequence[Any]]) -> None:
-        super().__init__("python_call")
-        self._fn = fn
-
-    def bind(self, *args: Any, **params: Any) -> list[Any]:
-        return list(self._fn(*args))

@@ -22,28 +22,16 @@ class ExportedCall:
         self.exported = exported
         args, self._keywords = jax.tree.unflatten(exported.in_tree, exported.in_avals)
         self._avals = (*args, *self._keywords.values())
-        self._provided = self._avals[has_params:]
-        self._names = [
-            f"input_{i - has_params}" if i >= has_params else "params" for i in range(len(args))
-        ]
-        self._names += self._keywords
-
-    @property
-    def specs(self) -> tuple[Any, ...]:
-        """A `tf.TensorSpec` for each leaf of the arguments after `params`."""
-        return jax.tree.map(tensor_spec, self._provided)
-
-    @property
-    def avals(self) -> list[jax.ShapeDtypeStruct]:
-        return [
+        own = ["params"] if has_params else []
+        inputs = [f"input_{index}" for index in range(len(args) - len(own))]
+        self._names = [*own, *inputs, *self._keywords]
+        provided = self._avals[len(own) :]
+        # What clients provide, as pytrees for TensorFlow and as flat arrays for JAX.
+        self.specs = jax.tree.map(tensor_spec, provided)
+        self.avals = [
             jax.ShapeDtypeStruct(physical_shape(aval), to_tf(aval.dtype).as_numpy_dtype)
-            for aval in jax.tree.leaves(self._provided)
+            for aval in jax.tree.leaves(provided)
         ]
-
-    @property
-    def is_64_bit(self) -> bool:
-        avals = [*self.exported.in_avals, *self.exported.out_avals]
-        return any(jax.dtypes.canonicalize_dtype(a.dtype, True) != a.dtype for a in avals)
 
     @property
     def function(self) -> Callable[..., Any]:

@@ -34,11 +34,11 @@ class _Parts(NamedTuple):
     rebuild: Callable[[list[Any]], Any] | None = None
 
 
-class Reach:
+class ObjectGraph:
     """Searches from `roots` for the objects that `is_target` accepts, and not beyond them."""
 
     def __init__(self, roots: tuple[Any, ...], is_target: Callable[[Any], bool]) -> None:
-        self.roots = roots
+        self._roots = roots
         self.targets: list[tuple[Path, Any]] = []
         self._parts: dict[int, _Parts] = {}
         self._holders: dict[int, list[int]] = collections.defaultdict(list)
@@ -76,7 +76,7 @@ class Reach:
                     copies[id(item)] = rebuild([visit(child) for child in children])
             return copies.get(id(item), item)
 
-        return tuple(map(visit, self.roots))
+        return tuple(map(visit, self._roots))
 
 
 def key_name(key: Any) -> str:
@@ -130,8 +130,8 @@ def _function_parts(fn: types.FunctionType) -> _Parts:
     free = {name: cell.cell_contents for name, cell in cells.items() if cell != types.CellType()}
     used = () if is_library else _names_used(code)
     shared = {name: fn.__globals__[name] for name in used if name in fn.__globals__}
-    defaulted = code.co_varnames[: code.co_argcount][::-1]
-    defaults = dict(list(zip(defaulted, reversed(fn.__defaults__ or ())))[::-1])
+    values = fn.__defaults__ or ()
+    defaults = dict(zip(code.co_varnames[code.co_argcount - len(values) :], values))
     groups = (free, shared, defaults, fn.__kwdefaults__ or {})
 
     def rebuild(children: list[Any]) -> Any:

@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import keyword
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from jax2tf._base.dtypes import physical_shape, tensor_spec
 from jax2tf._base.errors import ModelError
+from jax2tf._base.types import PyTree
 from jax2tf._compat.jax.exports import explicit_constraints
 
 from .object_graph import key_name
@@ -22,28 +23,53 @@ _VALID_NAME = re.compile(r"[A-Za-z0-9.][A-Za-z0-9_./-]*")
 
 @dataclasses.dataclass(frozen=True)
 class Signature:
-    """One of several functions in a SavedModel. The fields mean what they do in `jax2tf.save`.
+    """One of several functions in a SavedModel, which share their weights and their state.
 
-    `params` takes the place of the `params` that `save` was given.
+    Each argument means what it does in `jax2tf.save`, and one that is left out comes from there.
+    Nothing is checked until `save` gets the signature.
+
+    Args:
+      fn: a function, a module of Flax, Equinox or Keras, or a `jax.export.Exported`.
+      inputs: a pytree of `tf.TensorSpec`s for each argument, as a client sends them.
+      params: if given, `fn` is called as `fn(params, *args)`.
+      polymorphic_shapes: as in `convert`, for the JAX arguments after `params`.
+      polymorphic_constraints: facts about those sizes, such as "length <= 512".
+      preprocess: a TensorFlow function from the inputs to the argument, or the tuple of them.
+      postprocess: a TensorFlow function from the result of `fn` to the outputs.
+      examples: argument tuples to verify this signature on.
+      independent_rows: True if no row of a batch influences another, though `save` cannot prove
+        it. False keeps requests out of each other's batches.
+
+    Example:
+      signatures = {
+          "encode": jax2tf.Signature(encode, [tf.TensorSpec([None, 784])]),
+          "decode": jax2tf.Signature(decode, [tf.TensorSpec([None, 32])]),
+      }
+      jax2tf.save("autoencoder", signatures, params=params)
     """
 
-    fn: Any
-    inputs: Any = None
-    params: Any = None
+    fn: Callable[..., PyTree] | jax.export.Exported
+    inputs: PyTree[tf.TensorSpec] = None
+    params: PyTree = None
     _: dataclasses.KW_ONLY
-    polymorphic_shapes: Any = None
+    polymorphic_shapes: PyTree[str | None] = None
     polymorphic_constraints: Sequence[str] = ()
-    preprocess: Callable[..., Any] | None = None
-    postprocess: Callable[[Any], Any] | None = None
-    examples: Any = None
+    preprocess: Callable[..., PyTree[tf.Tensor]] | None = None
+    postprocess: Callable[[PyTree[tf.Tensor]], PyTree[tf.Tensor]] | None = None
+    examples: Iterable[PyTree] | None = None
     independent_rows: bool | None = None
 
 
-def argument_specs(inputs: Any) -> tuple[Any, ...]:
+def argument_specs(inputs: PyTree) -> tuple[PyTree, ...]:
     """`inputs` as a tuple of pytrees of `tf.TensorSpec`, one for each argument."""
     if inputs is None:
         raise TypeError("inputs is missing. Give a tf.TensorSpec for each argument of fn.")
-    return jax.tree.map(_as_spec, tuple(inputs) if type(inputs) in (list, tuple) else (inputs,))
+    return jax.tree.map(_as_spec, as_arguments(inputs))
+
+
+def as_arguments(tree: PyTree) -> tuple[PyTree, ...]:
+    """A list or a tuple holds one argument in each entry. Anything else is the only argument."""
+    return tuple(tree) if type(tree) in (list, tuple) else (tree,)
 
 
 def _as_spec(leaf: Any) -> tf.TensorSpec:
@@ -59,7 +85,7 @@ def _as_spec(leaf: Any) -> tf.TensorSpec:
     return tf.TensorSpec(leaf.shape, leaf.dtype)
 
 
-def declared_sizes(inputs: Any) -> tuple[list[str | None], list[str]]:
+def declared_sizes(inputs: PyTree) -> tuple[list[str | None], list[str]]:
     """The specification of each leaf whose shape is symbolic already, and the constraints."""
     texts: list[str | None] = []
     constraints: dict[str, None] = {}
@@ -71,7 +97,7 @@ def declared_sizes(inputs: Any) -> tuple[list[str | None], list[str]]:
     return texts, list(constraints)
 
 
-def path_names(arguments: Sequence[str], args: tuple[Any, ...]) -> list[str]:
+def path_names(arguments: Sequence[str], args: tuple[PyTree, ...]) -> list[str]:
     """A name for each leaf of `args`: its argument's, then its path in that pytree."""
     stems = [*arguments, *(f"input_{index}" for index in range(len(arguments), len(args)))]
     return unique_names(
@@ -83,7 +109,7 @@ def path_names(arguments: Sequence[str], args: tuple[Any, ...]) -> list[str]:
     )
 
 
-def input_names(arguments: Sequence[str], specs: tuple[Any, ...]) -> list[str]:
+def input_names(arguments: Sequence[str], specs: tuple[PyTree, ...]) -> list[str]:
     given = [spec.name for spec in jax.tree.leaves(specs)]
     derived = path_names(arguments, specs)
     names = [name or other for name, other in zip(given, derived)]
@@ -110,7 +136,7 @@ def input_names(arguments: Sequence[str], specs: tuple[Any, ...]) -> list[str]:
     return names
 
 
-def output_names(outputs: Any) -> list[str]:
+def output_names(outputs: PyTree) -> list[str]:
     """Keys and field names; where those are only positions, `output_0`, `output_1` and so on."""
     names = []
     for path, _ in jax.tree.leaves_with_path(outputs):
@@ -119,7 +145,7 @@ def output_names(outputs: Any) -> list[str]:
     return _numbered(names)
 
 
-def check_name(kind: str, name: Any) -> None:
+def check_name(kind: str, name: object) -> None:
     if not (isinstance(name, str) and _VALID_NAME.fullmatch(name)):
         raise ModelError(
             f"TensorFlow does not accept {name!r} as the name of {kind}. Use ASCII letters, "
@@ -144,7 +170,7 @@ def _numbered(names: Sequence[str]) -> list[str]:
     return list(taken)
 
 
-def layout(tree: Any, positions: Iterator[int] | None = None) -> Any:
+def layout(tree: PyTree, positions: Iterator[int] | None = None) -> PyTree[int]:
     """The pytree in containers that a SavedModel can store, with each leaf's position for it."""
     positions = positions or itertools.count()
     entries, _ = jax.tree.flatten_with_path(tree, is_leaf=lambda node: node is not tree)

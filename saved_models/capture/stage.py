@@ -1,32 +1,37 @@
 """A TensorFlow step before or after the JAX program."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Literal
 
 import jax
 import tensorflow as tf
 
 from jax2tf._base.errors import ConversionError
 from jax2tf._base.graphs.effects import Summary
-from jax2tf._base.types import Tensors
+from jax2tf._base.types import PyTree, Tensors
 
 from ..store.folder import PYTHON_OPS
-from .object_graph import Reach
+from .object_graph import ObjectGraph
 
 
 class Stage:
     """`preprocess` or `postprocess`, as one graph from flat tensors to flat tensors."""
 
-    def __init__(self, role: str, fn: Callable[..., Any], tree: Any, specs: Sequence[Any]) -> None:
+    def __init__(
+        self,
+        role: Literal["preprocess", "postprocess"],
+        fn: Callable[..., PyTree],
+        arguments: tuple[PyTree[tf.TensorSpec], ...],
+    ) -> None:
         self.role = role
-        convert = tf.autograph.experimental.do_not_convert
+        specs, tree = jax.tree.flatten(arguments)
 
-        @convert
-        def unflatten(tensors: Sequence[tf.Tensor]) -> Any:
-            return tree.unflatten(tensors)
+        @tf.autograph.experimental.do_not_convert
+        def unflatten(tensors: Sequence[tf.Tensor]) -> PyTree:
+            return jax.tree.unflatten(tree, tensors)
 
-        @convert
-        def flatten(result: Any) -> Tensors:
+        @tf.autograph.experimental.do_not_convert
+        def flatten(result: PyTree) -> Tensors:
             self.result = jax.tree.map(self._spec, result)
             return list(map(tf.convert_to_tensor, jax.tree.leaves(result)))
 
@@ -35,10 +40,8 @@ class Stage:
         self.graph = function.get_concrete_function(
             *(tf.TensorSpec(s.shape, s.dtype) for s in specs)
         )
-        self.assets = [
-            asset
-            for _, asset in Reach((fn,), lambda x: isinstance(x, tf.saved_model.Asset)).targets
-        ]
+        reachable = ObjectGraph((fn,), lambda item: isinstance(item, tf.saved_model.Asset))
+        self.assets = [asset for _, asset in reachable.targets]
         self.summary = Summary.of(self.graph)
         if self.summary.op_types & PYTHON_OPS:
             raise ConversionError(
@@ -49,7 +52,7 @@ class Stage:
     def __call__(self, tensors: Sequence[tf.Tensor]) -> Tensors:
         return list(self.graph(*tensors))
 
-    def _spec(self, leaf: Any) -> tf.TensorSpec:
+    def _spec(self, leaf: object) -> tf.TensorSpec:
         if isinstance(leaf, tf.RaggedTensor | tf.SparseTensor):
             raise ConversionError(
                 f"{self.role} returns a {type(leaf).__name__}. Make it a dense tensor."

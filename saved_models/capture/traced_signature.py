@@ -12,20 +12,21 @@ import tensorflow as tf
 from jax2tf._base.dtypes import narrow, tensor_spec, to_jax
 from jax2tf._base.errors import ConversionError, ShapeError
 from jax2tf._base.graphs.effects import Kind
-from jax2tf._base.shapes import check_shapes, specs_per_leaf, symbolic_shapes
-from jax2tf._base.types import Tensors
+from jax2tf._base.shapes import as_texts, check_shapes, specs_per_leaf, symbolic_shapes
+from jax2tf._base.types import PyTree, Shape, Tensors
 from jax2tf._compat.jax.tracing import forget_traces
+from jax2tf._convert import is_64_bit, positional_names
 
 from ..store.folder import brief
 from . import signature as naming
 from .exported import ExportedCall
-from .pure_model import PureModel, positional_names
+from .pure_model import PureModel
 from .signature import Signature
-from .sizes.branches import Branch, BranchCheck, Recorder
-from .sizes.implied import OpenSizes, Shapes, trace_open
+from .sizes.branches import Branch, BranchCheck
+from .sizes.implied import OpenSizes, trace_open
 from .sizes.search import SizeSearch
 from .stage import Stage
-from .traced_model import TracedModel, trace, with_all_weights
+from .traced_model import TracedModel, trace_model, with_all_weights
 
 
 class TracedSignature:
@@ -44,20 +45,18 @@ class TracedSignature:
         self.exported: ExportedCall | None = None
         if isinstance(fn, jax.export.Exported):
             self.exported = ExportedCall(fn, signature.params is not None)
-            fn, inputs = self.exported.function, self.exported.specs if inputs is None else inputs
-        self.is_64_bit = jax.config.jax_enable_x64 or bool(
-            self.exported and self.exported.is_64_bit
-        )
+            fn = self.exported.function
+            inputs = self.exported.specs if inputs is None else inputs
+        self.is_64_bit = is_64_bit(self.exported.exported if self.exported else None)
         self.arguments = naming.argument_specs(inputs)
-        self._tree: Any = None
-        self.avals: list[jax.ShapeDtypeStruct] = []
         self.preprocess: Stage | None = None
         self.postprocess: Stage | None = None
         with self.dtypes():
             forget_traces()
             self.model = PureModel(fn, signature.params)
-            self._as_called, branches = self._trace_either_way(self._describe_inputs())
-            search = SizeSearch(self.avals, self._static_shapes)
+            self._operands = self._describe_inputs()
+            self._as_called, branches = self._trace_either_way()
+            search = SizeSearch(self.avals, [s.shape for s in jax.tree.leaves(self._operands)])
             BranchCheck(self._as_called, self._trace_on, self.avals, search).run(branches)
             self.traced = with_all_weights(self._as_called, self.model)
         self._describe_outputs()
@@ -66,24 +65,23 @@ class TracedSignature:
         """The context for any JAX work on this function."""
         return jax.enable_x64(self.is_64_bit)
 
-    def _describe_inputs(self) -> tuple[Any, ...]:
+    def _describe_inputs(self) -> tuple[PyTree[tf.TensorSpec], ...]:
         """Returns the specs of the JAX function's arguments."""
         preprocess = self.signature.preprocess
-        specs, tree = jax.tree.flatten(self.arguments)
+        specs = jax.tree.leaves(self.arguments)
         self.argument_names = (
             positional_names(preprocess)
             if preprocess
-            else self.model.argument_names(len(self.arguments))
+            else self.model.convention.argument_names(len(self.arguments))
         )
         names = naming.input_names(self.argument_names, self.arguments)
         self.inputs = {n: tf.TensorSpec(s.shape, s.dtype, n) for n, s in zip(names, specs)}
         if preprocess is None:
             self._names = names
             return self.arguments
-        self.preprocess = Stage("preprocess", preprocess, tree, specs)
-        result = self.preprocess.result
-        operands = tuple(result) if type(result) in (list, tuple) else (result,)
-        names = naming.path_names(self.model.argument_names(len(operands)), operands)
+        self.preprocess = Stage("preprocess", preprocess, self.arguments)
+        operands = naming.as_arguments(self.preprocess.result)
+        names = naming.path_names(self.model.convention.argument_names(len(operands)), operands)
         self._names = [f"{name}, after preprocess" for name in names]
         for name, spec in zip(names, jax.tree.leaves(operands)):
             if spec.shape.rank is None and self.signature.polymorphic_shapes is None:
@@ -93,25 +91,25 @@ class TracedSignature:
                 )
         return operands
 
-    def _trace_either_way(self, operands: tuple[Any, ...]) -> tuple[TracedModel, list[Branch]]:
+    def _trace_either_way(self) -> tuple[TracedModel, list[Branch]]:
         """A module that fails on the whole input may be written for one example of it."""
         try:
-            return self._trace(operands)
+            return self._trace()
         except Exception as error:
             if not self.model.may_take_one_example:
                 raise
             self.model = self.model.the_other_way()
             try:
-                return self._trace(operands)
+                return self._trace()
             except ShapeError:
                 raise
             except Exception as mapped:
                 error.add_note(f"Mapped over the batch, the module fails too: {brief(mapped)}")
                 raise error from None
 
-    def _trace(self, operands: tuple[Any, ...]) -> tuple[TracedModel, list[Branch]]:
-        specs, self._tree = jax.tree.flatten(operands)
-        self._static_shapes = [spec.shape for spec in specs]
+    def _trace(self) -> tuple[TracedModel, list[Branch]]:
+        """Finds `avals`, and gives the function on them with its branches on their sizes."""
+        specs = jax.tree.leaves(self._operands)
         given = self.signature.polymorphic_shapes
         constraints = self.signature.polymorphic_constraints
         if self.exported and given is None:
@@ -120,37 +118,28 @@ class TracedSignature:
                 raise ShapeError(
                     f"the exported function takes {len(self.avals)} arrays, but gets {len(specs)}."
                 )
-            return trace(self.model, self._tree.unflatten(self.avals)), []
-        texts = specs_per_leaf(given, operands)
+            self._dtypes = [aval.dtype for aval in self.avals]
+            return self._trace_on([aval.shape for aval in self.avals]), []
+        texts = specs_per_leaf(given, self._operands)
         if given is None and not self.preprocess:
             texts, declared = naming.declared_sizes(self.signature.inputs)
             constraints = constraints or declared
-        dtypes = list(map(_jax_dtype, self._names, specs))
-        recorder = Recorder()
+        self._dtypes = list(map(_jax_dtype, self._names, specs))
+        sizes = OpenSizes(self._names, [s.shape for s in specs], texts, as_texts(constraints))
+        shapes, traced, branches = trace_open(self._trace_on, sizes)
+        self.avals = list(map(jax.ShapeDtypeStruct, shapes, self._dtypes))
+        return traced, branches
 
-        def attempt(shapes: Shapes) -> TracedModel:
-            nonlocal recorder
-            self.avals, recorder = list(map(jax.ShapeDtypeStruct, shapes, dtypes)), Recorder()
-            with recorder.recording():
-                return self._trace_on(shapes)
-
-        traced = trace_open(
-            attempt, OpenSizes(self._names, self._static_shapes, texts, constraints)
-        )
-        return traced, list(recorder.branches)
-
-    def _trace_on(self, shapes: Shapes, model: PureModel | None = None) -> TracedModel:
-        avals = [jax.ShapeDtypeStruct(shape, a.dtype) for shape, a in zip(shapes, self.avals)]
-        return trace(model or self.model, self._tree.unflatten(avals))
+    def _trace_on(self, shapes: Sequence[Shape], model: PureModel | None = None) -> TracedModel:
+        avals = map(jax.ShapeDtypeStruct, shapes, self._dtypes)
+        args = jax.tree.unflatten(jax.tree.structure(self._operands), avals)
+        return trace_model(model or self.model, args)
 
     def _describe_outputs(self) -> None:
-        tree = self.traced.out_tree
-        specs = list(map(tensor_spec, self.traced.split(self.traced.jaxpr.out_avals)[0]))
-        if self.signature.postprocess is None:
-            self.results = tree.unflatten(specs)
-        else:
-            arguments = jax.tree_util.treedef_tuple([tree])
-            self.postprocess = Stage("postprocess", self.signature.postprocess, arguments, specs)
+        avals = self.traced.split(self.traced.jaxpr.out_avals)[0]
+        self.results = self.traced.out_tree.unflatten(map(tensor_spec, avals))
+        if self.signature.postprocess is not None:
+            self.postprocess = Stage("postprocess", self.signature.postprocess, (self.results,))
             self.results = self.postprocess.result
         self.outputs = naming.output_names(self.results)
         if not self.outputs:
@@ -223,7 +212,7 @@ class TracedSignature:
         """What the client gets for the JAX function's flat outputs."""
         return dict(zip(self.outputs, self.postprocess(results) if self.postprocess else results))
 
-    def as_called(self, shapes: Shapes, *, the_other_way: bool = False) -> TracedModel:
+    def as_called(self, shapes: Sequence[Shape], *, the_other_way: bool = False) -> TracedModel:
         """The user's function as `jax.jit` traces it for arguments of these shapes.
 
         Unlike `traced`, it has been through none of our edits. `the_other_way` maps a module over

@@ -2,7 +2,7 @@ import importlib
 
 import pytest
 
-from jax2tf._convert import tracing
+from jax2tf._convert import plans
 from tests.jax2tf.helpers import MODES
 
 
@@ -15,7 +15,7 @@ def bridge(request):
 @pytest.fixture(autouse=True)
 def _eager_calls_run_in_tensorflow(monkeypatch):
     """The dead functions of earlier tests would hand this one's to JAX."""
-    monkeypatch.setattr(tracing, "_given_to_tensorflow", [])
+    monkeypatch.setattr(plans, "_given_to_tensorflow", [])
 
 
 @pytest.fixture(params=["xla", "tf"])

@@ -15,7 +15,7 @@ import tensorflow as tf
 
 import jax2tf
 from benchmarks.harness import in_fresh_process
-from jax2tf._convert import tracing
+from jax2tf._convert import plans
 from tests.jax2tf.helpers import assert_close, gradient, staged
 from tests.support.arrays import normal
 
@@ -98,11 +98,11 @@ def test_a_gradient_outlives_the_converted_function():
 
 
 def test_tensorflow_compiles_for_few_dead_functions(monkeypatch):
-    monkeypatch.setattr(tracing, "MAX_DEAD_FUNCTIONS", 2)
+    monkeypatch.setattr(plans, "MAX_DEAD_FUNCTIONS", 2)
     for factor in range(4):
         assert jax2tf.convert(lambda x, factor=factor: x * factor)(2.0) == 2 * factor
         gc.collect()
-    assert len(tracing._given_to_tensorflow) == 2
+    assert len(plans._given_to_tensorflow) == 2
 
 
 def test_sixteen_threads(backend):
@@ -121,7 +121,7 @@ def test_sixteen_threads(backend):
 
 
 def test_jax_runs_the_eager_shapes_past_the_limit(monkeypatch):
-    monkeypatch.setattr(tracing, "MAX_EAGER_COMPILATIONS", 1)
+    monkeypatch.setattr(plans, "MAX_EAGER_COMPILATIONS", 1)
     fn = jax2tf.convert(lambda x: (jnp.sin(x), x.shape[0]), polymorphic_shapes="n")
     for rows in 1, 2, 3:
         x = normal(rows)

@@ -1,19 +1,18 @@
 """The steps that JAX takes between tracing a function and lowering its primitives."""
 
-from typing import Any
-
 from jax._src import core
 from jax._src.interpreters import partial_eval
 from jax._src.state import discharge
 
 
-def expanded(jaxpr: Any) -> Any:
-    """The same closed jaxpr without high-level primitives, or Refs of its own making.
+def lowered(jaxpr: core.Jaxpr) -> core.Jaxpr:
+    """Without the high-level primitives that `jnp.searchsorted` or `lax.custom_root` trace to."""
+    return partial_eval.lower_jaxpr2(jaxpr) if jaxpr.is_high else jaxpr
 
-    Functions such as `jnp.searchsorted` and `lax.custom_root` trace to a high-level primitive.
-    """
-    if jaxpr.is_high:
-        jaxpr = partial_eval.lower_jaxpr2(jaxpr)
+
+def expanded(jaxpr: core.Jaxpr) -> core.Jaxpr:
+    """The same jaxpr without high-level primitives, or Refs of its own making."""
+    jaxpr = lowered(jaxpr)
     if any(isinstance(effect, core.InternalMutableArrayEffect) for effect in jaxpr.effects):
         jaxpr = discharge.discharge_state(jaxpr, should_discharge=False)
     return jaxpr

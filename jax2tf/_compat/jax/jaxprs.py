@@ -7,9 +7,11 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import jax
 from jax._src import source_info_util, xla_metadata
 from jax.extend import core
 
+NO_MESH = jax.sharding.AbstractMesh((), ())
 _LIBRARIES = sysconfig.get_path("purelib")
 _PACKAGE = Path(__file__).parents[2]
 _OUR_FOLDERS = tuple(
@@ -55,12 +57,13 @@ def source_line(*nested: core.JaxprEqn) -> str:
 
 
 @contextlib.contextmanager
-def like_equation(eqn: core.JaxprEqn) -> Iterator[None]:
-    """Gives new equations this one's source line, name scopes and XLA metadata; not its mesh."""
+def like_equation(eqn: core.JaxprEqn, *, unsharded: bool) -> Iterator[None]:
+    """Gives new equations this one's source line, name scopes and settings, such as its mesh."""
     names = source_info_util.current_name_stack() + eqn.source_info.name_stack
     with (
         source_info_util.user_context(eqn.source_info.traceback, name_stack=names),
-        xla_metadata.set_xla_metadata(**eqn.ctx.xla_metadata or {}),
+        eqn.ctx.manager,
+        jax.sharding.use_abstract_mesh(NO_MESH) if unsharded else contextlib.nullcontext(),
     ):
         yield
 

@@ -153,7 +153,7 @@ def emit_custom_call(
     types = [mlir.aval_to_ir_type(ctx.module_context, aval) for aval in ctx.avals_out]
     shapes = None
     if not all(core.is_constant_shape(aval.shape) for aval in ctx.avals_out):
-        dims = [*[()] * ordered, *(aval.shape for aval in ctx.avals_out)]
+        dims = [*(() for _ in tokens), *(aval.shape for aval in ctx.avals_out)]
         shapes = [lowering.eval_dynamic_shape_as_tensor(ctx, shape) for shape in dims]
     results = lowering.custom_call(
         target,
@@ -165,4 +165,4 @@ def emit_custom_call(
     ).results
     if ordered:
         ctx.set_tokens_out(ctx.tokens_in.update_tokens(mlir.TokenSet({effect: results[0]})))
-    return list(results)[ordered:]
+    return list(results)[len(tokens) :]

@@ -6,7 +6,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax
 from jax._src import core, dispatch, util
@@ -30,8 +30,15 @@ class Question(NamedTuple):
     is_equality: bool
 
 
-# Gets a question, JAX's answer and the frame that asks, and gives the answer to use.
-type Observer = Callable[[Question, bool, FrameType], bool]
+class Observer(Protocol):
+    # The two symbolic sizes that JAX's own code last compared and could not tell to be equal.
+    last_unequal: tuple[Any, ...]
+
+    def compared(self, question: Question, answer: bool, frame: FrameType) -> bool:
+        """Gets JAX's answer to a question from outside JAX, and gives the answer to use."""
+
+    def hashed(self, size: Any, frame: FrameType) -> None: ...
+
 
 # The question behind each operator, and whether the result is the opposite of its answer.
 _OPERATORS: dict[str, tuple[Callable[..., Question], bool]] = {
@@ -47,10 +54,8 @@ _patching = threading.RLock()
 
 
 @contextlib.contextmanager
-def observing_sizes(
-    observer: Observer, on_hash: Callable[[Any, FrameType], None]
-) -> Iterator[None]:
-    """Shows `observer` each comparison of a symbolic size that this thread makes outside JAX."""
+def observing_sizes(observer: Observer) -> Iterator[None]:
+    """Shows `observer` what this thread does with symbolic sizes."""
     thread = threading.get_ident()
 
     def is_observed(caller: FrameType) -> bool:
@@ -60,15 +65,20 @@ def observing_sizes(
     def compare(name: str, original: Any, size: Any, *other: Any) -> bool:
         result = original(size, *other) if original else True
         caller = sys._getframe(1)
-        if not is_observed(caller) or not all(_is_comparable(size, value) for value in other):
+        if not is_observed(caller):
+            is_unequal = name == "__eq__" and not result and isinstance(other[0], _DimExpr)
+            if is_unequal and other[0].scope is size.scope and threading.get_ident() == thread:
+                observer.last_unequal = (size, *other)
+            return result
+        if not all(_is_comparable(size, value) for value in other):
             return result
         ask, is_opposite = _OPERATORS[name]
         question = ask(size, *(int(x) if isinstance(x, float) else x for x in other))
-        return observer(question, result != is_opposite, caller) != is_opposite
+        return observer.compared(question, result != is_opposite, caller) != is_opposite
 
     def hashed(original: Any, size: Any) -> int:
         if is_observed(caller := sys._getframe(1)):
-            on_hash(size, caller)
+            observer.hashed(size, caller)
         return original(size)
 
     with _patching, contextlib.ExitStack() as stack:

@@ -1,1 +1,1 @@
-"""How each model library keeps its weights and is called, one file for each."""
+"""One file for each model library, named after its module, that implements `library.Library`."""

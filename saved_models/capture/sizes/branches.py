@@ -19,17 +19,18 @@ import jax
 import numpy as np
 
 from jax2tf._base.errors import ShapeError
+from jax2tf._base.jaxprs import constants
 from jax2tf._base.shapes import whole_size_variables
 from jax2tf._base.sizes import Sizes
+from jax2tf._base.types import Shape
 from jax2tf._compat.jax.jaxprs import dimension_variables
 from jax2tf._compat.jax.tracing import Question, forget_traces, observing_sizes
 
-from ..closed_over import constants
-from ..parameters import Parameter
+from ..parameters import as_stored
 from ..traced_model import TracedModel
 from .search import SizeSearch, holds
 
-type Trace = Callable[[Sequence[tuple[Any, ...]]], TracedModel]
+type Trace = Callable[[Sequence[Shape]], TracedModel]
 type Values = dict[str, int]
 
 _LIBRARIES = sysconfig.get_path("purelib")
@@ -60,11 +61,16 @@ class Recorder:
     def __init__(self, reverses: Callable[[Branch], bool] = lambda branch: False) -> None:
         self._reverses = reverses
         self.branches: dict[Branch, None] = {}
+        self.last_unequal: tuple[Any, ...] = ()
 
-    def recording(self) -> contextlib.AbstractContextManager[None]:
-        return observing_sizes(self._observe, _refuse_lookup)
+    def hashed(self, size: Any, frame: FrameType) -> None:
+        """`length in {1, 2}` compares nothing, since the hashes differ."""
+        code = frame.f_code
+        is_library = _package(frame) in _GO_BETWEENS or code.co_filename.startswith(_LIBRARIES)
+        if not is_library and dis.opname[code.co_code[frame.f_lasti]] == "CONTAINS_OP":
+            raise _error(_line(frame), f"looks for the open size '{size}' in a set or a dict")
 
-    def _observe(self, question: Question, answer: bool, frame: FrameType) -> bool:
+    def compared(self, question: Question, answer: bool, frame: FrameType) -> bool:
         size, is_equality = question
         while frame.f_back and _package(frame) in _GO_BETWEENS:
             frame = frame.f_back
@@ -141,7 +147,7 @@ class BranchCheck:
     def _gives_same_program(self, recorder: Recorder) -> bool:
         forget_traces()
         try:
-            with recorder.recording():
+            with observing_sizes(recorder):
                 other = self.trace([aval.shape for aval in self.avals])
         except Exception:
             return False
@@ -168,21 +174,13 @@ def _is_settled(question: Question) -> bool:
 
 def _is_same_program(one: TracedModel, other: TracedModel) -> bool:
     def arrays(traced: TracedModel) -> list[np.ndarray]:
-        found = constants(traced.jaxpr, keep_derivatives=False)
-        return [np.asarray(Parameter.stored(constant)) for constant in found]
+        return [np.asarray(as_stored(constant)) for constant in constants(traced.jaxpr)]
 
     return (
         (one.out_tree, one.written) == (other.out_tree, other.written)
         and str(one.jaxpr) == str(other.jaxpr)
         and all(a.tobytes() == b.tobytes() for a, b in zip(arrays(one), arrays(other)))
     )
-
-
-def _refuse_lookup(size: Any, frame: FrameType) -> None:
-    """`length in {1, 2}` compares nothing, since the hashes differ."""
-    is_library = _package(frame) in _GO_BETWEENS or frame.f_code.co_filename.startswith(_LIBRARIES)
-    if not is_library and dis.opname[frame.f_code.co_code[frame.f_lasti]] == "CONTAINS_OP":
-        raise _error(_line(frame), f"looks for the open size '{size}' in a set or a dict")
 
 
 def _refusal(branch: Branch, values: Values | None) -> ShapeError:

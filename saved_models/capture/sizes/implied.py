@@ -1,28 +1,23 @@
 """Tracing with sizes left open, where a model may need facts about them that nobody stated."""
 
-import collections
 import contextlib
-import itertools
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import tensorflow as tf
 
-from jax2tf._base.errors import Error, ShapeError
+from jax2tf._base.errors import Error, ShapeError, first_line
 from jax2tf._base.shapes import symbolic_shapes
 from jax2tf._base.sizes import Sizes
-from jax2tf._compat.jax.jaxprs import dimension_variables
+from jax2tf._base.types import Shape
+from jax2tf._compat.jax.jaxprs import dimension_terms, dimension_variables
+from jax2tf._compat.jax.tracing import observing_sizes
 
 from ..traced_model import TracedModel
+from .branches import Branch, Recorder, Trace
 
-type Shapes = Sequence[tuple[Any, ...]]
-
-# JAX's errors keep the shapes that disagree in their text alone.
-_MISMATCH = re.compile(r"incompatible (shapes|reduction)|the same shape", re.IGNORECASE)
-_SHAPE = re.compile(r"\(((?:[^()]|\([^()]*\))*)\)")
-_SIZE = re.compile(r"[^,() ](?:[^,()]|\([^()]*\))*")
-_CLIPPED = re.compile(r"min\((?:(\d+), ([^(),]+)|([^(),]+), (\d+))\)")
 _PROBE_SIZES = (2, 32)
 
 
@@ -30,30 +25,30 @@ class OpenSizes(NamedTuple):
     """Arguments for `symbolic_shapes`, with a specification or None for each input."""
 
     names: Sequence[str]
-    static: Sequence[Any]
-    specs: Sequence[Any]
+    static: Sequence[tf.TensorShape]
+    specs: Sequence[str | None]
     constraints: Sequence[str]
 
 
-def trace_open(trace: Callable[[Shapes], TracedModel], sizes: OpenSizes) -> TracedModel:
+def trace_open(trace: Trace, sizes: OpenSizes) -> tuple[list[Shape], TracedModel, list[Branch]]:
     """Traces on symbolic shapes, adding the facts without which the program has no meaning.
 
     Those are that a mask is as long as its tokens, and that a sequence fits its position table.
-    Other sizes fail in JAX, and the saved graph refuses them.
+    When a trace fails, the two sizes that JAX last found unequal suggest one. It is added to the
+    shapes or the constraints, so the saved graph refuses the sizes for which it does not hold.
     """
-    if isinstance(sizes.constraints, str):
-        sizes = sizes._replace(constraints=[sizes.constraints])
-    named = set(re.findall(r"\w+", str([sizes.specs, sizes.constraints])))
+    named = {"batch", *re.findall(r"\w+", str([sizes.specs, sizes.constraints]))}
     while True:
-        shapes = symbolic_shapes(*sizes)
+        shapes, recorder = symbolic_shapes(*sizes), Recorder()
         try:
-            return trace(shapes)
+            with observing_sizes(recorder):
+                return shapes, trace(shapes), list(recorder.branches)
         except Error:
             raise
         except Exception as error:
             variables = {v for shape in shapes for dim in shape for v in dimension_variables(dim)}
-            sizes, tried = _with_fact(sizes, shapes, variables - named, str(error)), sizes
-            if sizes is not tried:
+            if better := _made_equal(sizes, shapes, recorder.last_unequal, variables - named):
+                sizes = better
                 continue
             is_open = isinstance(error, jax.errors.InconclusiveDimensionOperation)
             if is_open or (variables and _traces_when_fixed(trace, shapes, variables)):
@@ -61,42 +56,33 @@ def trace_open(trace: Callable[[Shapes], TracedModel], sizes: OpenSizes) -> Trac
             raise
 
 
-def _with_fact(sizes: OpenSizes, shapes: Shapes, unnamed: set[str], message: str) -> OpenSizes:
-    """`sizes` with what a failed broadcast or product shows, or unchanged if it shows nothing."""
-    groups = [sorted(met, key=lambda text: (len(text), text)) for met in _sizes_that_meet(message)]
-    for first, second in (pair for met in groups for pair in itertools.combinations(met, 2)):
-        if {first, second} <= unnamed - {"batch"}:
-            dims = [[first if str(d) == second else str(d) for d in shape] for shape in shapes]
-            return sizes._replace(specs=list(map(", ".join, dims)))
-        if (bound := _bound(first, second)) and bound not in sizes.constraints:
-            return sizes._replace(constraints=[*sizes.constraints, bound])
-    return sizes
+def _made_equal(
+    sizes: OpenSizes, shapes: Sequence[Shape], pair: Sequence[Any], unnamed: set[str]
+) -> OpenSizes | None:
+    """`sizes` with a fact that makes the two sizes in `pair` one, if there is such a fact."""
+    texts = sorted(map(str, pair), key=lambda text: (len(text), text))
+    if pair and unnamed.issuperset(texts):
+        dims = [[texts[0] if str(d) in texts else str(d) for d in shape] for shape in shapes]
+        return sizes._replace(specs=list(map(", ".join, dims)))
+    for bound in _bounds(pair):
+        constraints = [*sizes.constraints, bound]
+        one, other = jax.export.symbolic_shape(", ".join(texts), constraints=constraints)
+        if one == other and bound not in sizes.constraints:
+            return sizes._replace(constraints=constraints)
+    return None
 
 
-def _bound(size: str, clipped: str) -> str | None:
-    """The constraint under which a slice that was clipped to its table has the length `size`."""
-    if not (found := _CLIPPED.search(clipped)):
-        return None
-    limit, end = found[1] or found[4], found[2] or found[3]
-    wanted, whole = jax.export.symbolic_shape(f"{size}, {clipped.replace(found[0], end)}")
-    return f"{end} <= {limit}" if wanted == whole else None
+def _bounds(dims: Sequence[Any]) -> Iterator[str]:
+    """For each `min(end, limit)` that clips a slice to its table, the fact that it fits."""
+    factors = [f for dim in dims for _, term in dimension_terms(dim) for f in term]
+    for operation, operands in (factor for factor in factors if not isinstance(factor, str)):
+        limit, end = sorted(operands, key=lambda dim: len(dimension_variables(dim)))
+        if operation == "min" and not dimension_variables(limit):
+            yield f"{end} <= {limit}"
+        yield from _bounds(operands)
 
 
-def _sizes_that_meet(message: str) -> Iterable[set[str]]:
-    """Groups the sizes in an error by their letter in an einsum, or their axis from the end."""
-    groups: dict[Any, set[str]] = collections.defaultdict(set)
-    if _MISMATCH.search(message):
-        letters = re.findall(r"[lr]hs_names=(\w+)", message)
-        for index, shape in enumerate(map(_SIZE.findall, _SHAPE.findall(message))):
-            labels = letters[index] if index < len(letters) else range(len(shape), 0, -1)
-            for label, size in zip(labels, shape):
-                groups[label].add(size)
-    return groups.values()
-
-
-def _traces_when_fixed(
-    trace: Callable[[Shapes], TracedModel], shapes: Shapes, names: set[str]
-) -> bool:
+def _traces_when_fixed(trace: Trace, shapes: Sequence[Shape], names: set[str]) -> bool:
     for sizes in (Sizes(dict.fromkeys(names, size)) for size in _PROBE_SIZES):
         with contextlib.suppress(Exception):
             trace([tuple(sizes.shape(shape)) for shape in shapes])
@@ -104,11 +90,11 @@ def _traces_when_fixed(
     return False
 
 
-def _explained(error: Exception, names: Sequence[str], shapes: Shapes) -> ShapeError:
-    reason = str(error).partition("\n")[0].rstrip(".:")
+def _explained(error: Exception, names: Sequence[str], shapes: Sequence[Shape]) -> ShapeError:
     listed = ", ".join(f"'{name}' {shape}" for name, shape in zip(names, shapes))
     return ShapeError(
-        f"fn cannot be traced with sizes left open, as in {listed}: {reason}. Fix that size in "
-        "inputs, give equal sizes one name in polymorphic_shapes, or state what holds for it in "
-        "polymorphic_constraints. NumPy and len() need fixed sizes; jax.numpy and .shape do not."
+        f"fn cannot be traced with sizes left open, as in {listed}: "
+        f"{first_line(error).rstrip('.:')}. Fix that size in inputs, give equal sizes one name in "
+        "polymorphic_shapes, or state what holds for it in polymorphic_constraints. NumPy and "
+        "len() need fixed sizes; jax.numpy and .shape do not."
     )

@@ -13,14 +13,14 @@ from typing import Any, Literal
 import jax
 import tensorflow as tf
 
-from jax2tf._base.errors import ConversionError
+from jax2tf._base.errors import ConversionError, first_line
 from jax2tf._base.graphs.effects import STATE_MUTEX_PREFIX
 from jax2tf._base.graphs.walk import all_nodes, walk
 from jax2tf._base.sizes import Sizes
 from jax2tf._base.types import Tensors
 from jax2tf._compat.tensorflow.fingerprints import write_fingerprint
 from jax2tf._compat.tensorflow.saving import AutoTrackable, as_if_saving, captured_resources
-from jax2tf._convert import Computation, ComputationOptions, first_line
+from jax2tf._convert import Computation, ComputationOptions
 from jax2tf._xla import Target, call_region
 from jax2tf.primitives.ir import profiles
 from jax2tf.primitives.program import Program, Weight
