@@ -19,19 +19,16 @@ def with_fitted_inputs(
     def model(*args: PyTree, **kwargs: PyTree) -> PyTree:
         leaves, tree = jax.tree.flatten(args)
         if len(leaves) == len(wanted):
-            args = tree.unflatten(
-                fit_input(
-                    getattr(spec, "name", None) or str(i), leaf, spec, check_shape=check_shapes
-                )
-                for i, (leaf, spec) in enumerate(zip(leaves, wanted))
-            )
+            names = [getattr(spec, "name", None) or str(i) for i, spec in enumerate(wanted)]
+            fitted = [fit_input(*entry, check_shapes) for entry in zip(names, leaves, wanted)]
+            args = jax.tree.unflatten(tree, fitted)
         return fn(*args, **kwargs)
 
     return model
 
 
 def fit_input(
-    name: str, tensor: tf.Tensor, spec: tf.TypeSpec, *, check_shape: bool = True
+    name: str, tensor: tf.Tensor, spec: tf.TypeSpec, check_shape: bool = True
 ) -> tf.Tensor:
     """JAX has no 64-bit values by default, so inputs are widened to what the model takes."""
     if not isinstance(spec, tf.TensorSpec) or spec.dtype == tf.string:

@@ -20,10 +20,10 @@ from .api import call_with_state
 from .inputs import with_fitted_inputs
 from .primitive import inferred_effect
 from .tracing.callee import Callee, as_array, flatten_arguments
-from .tracing.concrete import trace
-from .tracing.function import TfFunction
+from .tracing.function import TfFunction, trace
 from .tracing.results import flatten_results
 from .tracing.transfer import eager_scope, to_array, to_tensor
+from .types import Effect
 
 type Arrays = dict[str, jax.Array]
 SEED_NAME = "random_seed"
@@ -33,7 +33,7 @@ SEED_NAME = "random_seed"
 class _Source:
     """The TensorFlow side, which every copy of a model shares."""
 
-    tf_object: Any
+    tf_object: object
     callee: Callee
     variables: dict[str, tf.Variable]
 
@@ -57,23 +57,38 @@ class TfModel:
         """The loaded or given TensorFlow object, whose variables `write_back` assigns to."""
         return self._source.tf_object
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: PyTree, **kwargs: PyTree) -> PyTree:
         return self.apply(self.params, self.state, *args, **kwargs)[0]
 
     def __repr__(self) -> str:
         return f"TfModel(params={list(self.params)}, state={list(self.state)})"
 
     def apply(
-        self, params: Mapping[str, Any], state: Mapping[str, Any], /, *args: Any, **kwargs: Any
-    ) -> tuple[Any, Arrays]:
-        """The outputs and the new state. TensorFlow's variables are neither read nor changed."""
+        self,
+        params: Mapping[str, jax.Array],
+        state: Mapping[str, jax.Array],
+        /,
+        *args: PyTree,
+        **kwargs: PyTree,
+    ) -> tuple[PyTree, Arrays]:
+        """The outputs and the new state. TensorFlow's variables are neither read nor changed.
+
+        Raises:
+          ModelError: if a variable is unknown or missing, or one in `params` is assigned to.
+          ShapeError: if a variable or an input has another shape than the model expects.
+        """
         arrays, layout = flatten_arguments(args, kwargs)
         function, tree = self._source.callee.traced(layout, arrays)
         names: dict[int | str, str] = {id(v): name for name, v in self._source.variables.items()}
         names["seed"] = SEED_NAME
         _check_covered(function, names, self.state)
         values = self._checked({**state, **params})
-        read = lambda key: _required(values, names[key])
+
+        def read(key: int | str) -> jax.Array:
+            if names[key] not in values:
+                raise ModelError(f"'{names[key]}' is in neither params nor state.")
+            return values[names[key]]
+
         results, changes = call_with_state(function, arrays, read, _effect)
         if assigned := [names[key] for key in changes if names[key] not in state]:
             raise ModelError(
@@ -94,7 +109,7 @@ class TfModel:
             variable.assign(from_operand(to_tensor(values[name]), variable.dtype))
         self.params, self.state = updated.params, updated.state
 
-    def _checked(self, values: Mapping[str, Any]) -> Arrays:
+    def _checked(self, values: Mapping[str, jax.Array]) -> Arrays:
         checked = {}
         for name, value in values.items():
             if name not in self._source.variables and name != SEED_NAME:
@@ -138,7 +153,7 @@ def from_tf(obj: Callable[..., PyTree], *specs: PyTree, **keywords: object) -> T
     summaries = []
     if specs:
         leaves, tree = jax.tree.flatten(specs)
-        flat_fn = lambda *tensors: flatten_results(fn(*tree.unflatten(tensors)))[0]
+        flat_fn = lambda *tensors: flatten_results(fn(*jax.tree.unflatten(tree, tensors)))[0]
         summaries.append(Summary.of(trace(flat_fn, leaves)))
     owner = getattr(obj, "__self__", obj)
     return make_model(obj, fn, summaries, getattr(owner, "variables", ()), fixed=False)
@@ -198,19 +213,19 @@ def _as_spec(leaf: Any) -> tf.TensorSpec:
     return tf.TensorSpec(leaf.shape, leaf.dtype)
 
 
-def _unused_name(base: str, taken: Mapping[str, Any]) -> str:
+def _unused_name(base: str, taken: Mapping[str, object]) -> str:
     candidates = itertools.chain([base], (f"{base}_{n}" for n in itertools.count(1)))
     return next(name for name in candidates if name not in taken and name != SEED_NAME)
 
 
-def _tables(tf_object: Any) -> Sequence[Any]:
+def _tables(tf_object: object) -> Sequence[object]:
     if not isinstance(tf_object, tf.__internal__.tracking.Trackable):
         return ()
     descendants = tf.train.TrackableView(tf_object).descendants()
     return [d for d in descendants if isinstance(d, tf.saved_model.experimental.TrackableResource)]
 
 
-def _check_covered(function: TfFunction, names: Mapping[Any, str], state: Arrays) -> None:
+def _check_covered(function: TfFunction, names: Mapping[int | str, str], state: Arrays) -> None:
     missing = [f"the variable '{v.name}'" for v in function.variables if id(v) not in names]
     if function.is_random and SEED_NAME not in state:
         missing.append("random numbers")
@@ -221,12 +236,6 @@ def _check_covered(function: TfFunction, names: Mapping[Any, str], state: Arrays
         )
 
 
-def _required(values: Arrays, name: str) -> jax.Array:
-    if name not in values:
-        raise ModelError(f"'{name}' is in neither params nor state.")
-    return values[name]
-
-
-def _effect(function: TfFunction) -> Any:
+def _effect(function: TfFunction) -> Effect:
     """A model's own tables don't change, so only printing and the like count."""
     return inferred_effect(function) if Kind.OPAQUE in function.summary.kinds else None

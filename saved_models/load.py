@@ -67,6 +67,7 @@ def load(
 
 
 def _choose(root: Any, name: str | None, path: StrPath) -> Any:
+    """The signature or saved function of this name, or else the default one."""
     saved = {k: f for k, f in vars(root).items() if getattr(f, "concrete_functions", None)}
     signatures = {k: f for k, f in root.signatures.items() if not k.startswith(DRY_RUN_PREFIX)}
     choices = {**saved, **signatures}

@@ -1,7 +1,5 @@
 """Forms of a function in which its variables and its randomness are arguments."""
 
-import functools
-
 import jax
 import tensorflow as tf
 
@@ -12,12 +10,13 @@ from jax2tf._base.types import Tensors
 from jax2tf._base.variables import SEED, draw_seed, from_operand, operand_type, to_operand
 from jax2tf._compat.tensorflow.graphs import copy_op
 
-from ..tracing.function import TfFunction
+from ..tracing.function import TfFunction, derived
 from ..tracing.replay import replay
-from . import memory
+from . import recording
 from .tickets import TICKET
 
 
+@derived
 def explicit(function: TfFunction) -> TfFunction:
     """`(*args, *variables, seed) -> (*results, *written variables)`; the seed only if random."""
     variables, count = function.variables, len(function.in_avals)
@@ -29,8 +28,10 @@ def explicit(function: TfFunction) -> TfFunction:
         results, final = replay(function.concrete, operands[:count], variables, values, seed)
         return [*results, *(to_operand(t) for v, t in zip(variables, final) if id(v) in written)]
 
-    avals = [*function.in_avals, *map(operand_type, variables), *[SEED] * function.is_random]
-    return function.derive("explicit", lambda: function.variant(build, avals, extends=function))
+    avals = [*function.in_avals, *map(operand_type, variables)]
+    if function.is_random:
+        avals.append(SEED)
+    return function.variant(build, avals, extends=function)
 
 
 def frozen(function: TfFunction) -> TfFunction:
@@ -49,18 +50,20 @@ def read_only(function: TfFunction) -> list[tf.Variable]:
     return [variable for variable in function.variables if id(variable) not in written]
 
 
+@derived
 def reader(function: TfFunction) -> TfFunction:
     """`() -> read-only variables`."""
     build = lambda: [_exact(variable.read_value()) for variable in read_only(function)]
-    return function.derive("reader", lambda: function.variant(build, []))
+    return function.variant(build, [])
 
 
+@derived
 def recorded(function: TfFunction) -> TfFunction:
     """`(*args) -> (*results, *written variables as they were, seed, ticket)`, with its effects.
 
     There is a ticket only if some op's results have to be kept.
     """
-    keeps = _keeps_results(function)
+    keeps = bool(_kept_ops(function))
 
     def build(*args: tf.Tensor) -> Tensors:
         before = [_exact(variable.read_value()) for variable in function.written]
@@ -68,24 +71,24 @@ def recorded(function: TfFunction) -> TfFunction:
         with tf.init_scope():
             salt = draw_seed().numpy()
         seed = draw_seed() + salt
-        tickets = [memory.draw_ticket()] if keeps else []
+        tickets = [recording.draw_ticket()] if keeps else []
 
         def intercept(op: tf.Operation, inputs: Tensors, seed: tf.Tensor) -> Tensors:
             if _is_kept(function, op):
-                return memory.record(op, inputs, seed, *tickets)
+                return recording.record(op, inputs, seed, *tickets)
             return copy_op(op, inputs).outputs
 
         results = replay(function.concrete, args, (), (), seed, intercept)[0]
         return [*results, *before, seed, *tickets]
 
-    make = lambda: function.variant(build, function.in_avals, extends=function, uses_tickets=keeps)
-    return function.derive("recorded", make)
+    return function.variant(build, function.in_avals, extends=function, uses_tickets=keeps)
 
 
+@derived
 def repeated(function: TfFunction) -> TfFunction:
     """`(*args, *read-only variables, *what `recorded` adds) -> results`, without any effect."""
     variables, count = [*read_only(function), *function.written], len(function.in_avals)
-    seeded, keeps = not function.summary.only_reads, _keeps_results(function)
+    seeded, keeps = not function.summary.only_reads, bool(_kept_ops(function))
 
     def build(*operands: tf.Tensor) -> Tensors:
         values = [_from_exact(t, v.dtype) for v, t in zip(variables, operands[count:])]
@@ -93,31 +96,28 @@ def repeated(function: TfFunction) -> TfFunction:
 
         def intercept(op: tf.Operation, inputs: Tensors, seed: tf.Tensor) -> Tensors:
             if _is_kept(function, op):
-                return memory.recall(op, inputs, seed, operands[-1])
+                return recording.recall(op, inputs, seed, operands[-1])
             if not has_users(op):
                 return []
             return inputs if op.type in CHECKS else copy_op(op, inputs).outputs
 
         return replay(function.concrete, operands[:count], variables, values, seed, intercept)[0]
 
-    def make() -> TfFunction:
-        avals = [*function.in_avals, *map(_exact_type, variables)]
-        if seeded:
-            avals.append(SEED)
-        if keeps:
-            avals.append(TICKET)
-        return function.variant(build, avals, repeatable=True, extends=function, uses_tickets=keeps)
-
-    return function.derive("repeated", make)
+    avals = [*function.in_avals, *map(_exact_type, variables)]
+    if seeded:
+        avals.append(SEED)
+    if keeps:
+        avals.append(TICKET)
+    return function.variant(build, avals, repeatable=True, extends=function, uses_tickets=keeps)
 
 
+@derived
 def silenced(function: TfFunction, *, may_rerun: bool) -> TfFunction:
     """The function without the ops that only have effects, for a pass that repeats it.
 
     An op such as Python code runs a second time only if the user said that it `may_rerun`.
     """
-    origin = function.origin
-    for op in filter(functools.partial(_is_kept, origin), walk(origin.concrete.graph)):
+    for op in _kept_ops(function.origin):
         if any(tensor.dtype == tf.resource for tensor in op.inputs):
             remedy = "Run that op outside convert, and pass its result in."
         elif not may_rerun:
@@ -134,8 +134,7 @@ def silenced(function: TfFunction, *, may_rerun: bool) -> TfFunction:
         return copy_op(op, inputs).outputs if has_users(op) else []
 
     build = lambda *args: replay(function.concrete, args, intercept=intercept)[0]
-    make = lambda: function.variant(build, function.in_avals, extends=function)
-    return function.derive("silenced", make)
+    return function.variant(build, function.in_avals, extends=function)
 
 
 def _exact(value: tf.Tensor) -> tf.Tensor:
@@ -155,11 +154,13 @@ def _exact_type(variable: tf.Variable) -> jax.ShapeDtypeStruct:
 
 def _is_kept(function: TfFunction, op: tf.Operation) -> bool:
     """Whether the backward pass needs the op's results, and can't get them by running it again."""
+    if not has_users(op) or any(t.dtype in (tf.resource, tf.variant) for t in op.outputs):
+        return False
     if kind(op) is Kind.TABLE_READ:
-        return function.summary.changes_resources and memory.is_kept(op)
-    return kind(op) is Kind.OPAQUE and op.type not in CHECKS and memory.is_kept(op)
+        return function.summary.changes_resources
+    return kind(op) is Kind.OPAQUE and op.type not in CHECKS
 
 
-def _keeps_results(function: TfFunction) -> bool:
-    is_kept = functools.partial(_is_kept, function)
-    return function.derive("keeps", lambda: any(map(is_kept, walk(function.concrete.graph))))
+@derived
+def _kept_ops(function: TfFunction) -> list[tf.Operation]:
+    return [op for op in walk(function.concrete.graph) if _is_kept(function, op)]

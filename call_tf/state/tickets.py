@@ -72,7 +72,7 @@ def _find(ticket: np.ndarray) -> Locker:
     return locker
 
 
-def run_program(program: Callable[[], Sequence[Any]]) -> Sequence[Any]:
+def run_program(program: Callable[[], Sequence[jax.Array]]) -> Sequence[jax.Array]:
     """Runs a program that draws or reads tickets to its end, and leaves them to its results."""
     key = object()
     drawn = _running[key] = []
@@ -109,7 +109,7 @@ class _Claim:
             _hand_over(self._lockers, (a for a in jax.live_arrays() if id(a) not in _single))
 
 
-def _may_hold_tickets(array: Any) -> bool:
+def _may_hold_tickets(array: jax.Array) -> bool:
     """Loops and vmap stack tickets, and shard_map joins them end to end."""
     if array.dtype != TICKET.dtype or array.is_deleted():
         return False

@@ -2,47 +2,38 @@
 
 import hashlib
 from collections.abc import Hashable, Iterator
-from typing import Any
+
+import tensorflow as tf
 
 from jax2tf._base.graphs.walk import CALLS, bodies
 from jax2tf._compat.tensorflow.graphs import gradient_function, has_custom_gradient
 
-
-class _Same:
-    """Compares by identity, and keeps the object alive so that its id is not reused."""
-
-    def __init__(self, value: Any) -> None:
-        self._value = value
-
-    def __hash__(self) -> int:
-        return id(self._value)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Same) and self._value is other._value
+from ..types import Concrete
 
 
-def fingerprint(concrete: Any) -> Hashable:
+def fingerprint(concrete: Concrete) -> Hashable:
     """Equal only for the same ops and constants, on the very same variables and tensors.
 
     Python code that the graph calls later is never equal: each trace registers it under a new name.
     """
-    return (*map(_Same, concrete.captured_inputs), *_parts(concrete.graph))
+    return tuple(tensor.ref() for tensor in concrete.captured_inputs), tuple(_parts(concrete.graph))
 
 
-def _parts(graph: Any) -> Iterator[Hashable]:
+def _parts(graph: tf.Graph) -> Iterator[Hashable]:
+    # Graphs and Python functions compare by identity.
     digest = hashlib.sha256()
     for op in graph.get_operations():
         node = op.node_def
         inner = bodies(op)
         for body, _ in inner:
             # A tf.function keeps its graph. Loops and branches get new ones, with new names.
-            yield _Same(body) if op.type in CALLS else tuple(_parts(body))
+            yield body if op.type in CALLS else tuple(_parts(body))
         if inner:
             for value in node.attr.values():
                 if value.HasField("func") or value.list.func:
                     value.Clear()
         if has_custom_gradient(op):
-            yield _Same(gradient_function(op))
+            yield gradient_function(op)
         digest.update(node.SerializeToString(deterministic=True))
     yield digest.digest()
     yield tuple(tensor.name for tensor in graph.inputs)

@@ -1,56 +1,54 @@
 """A TensorFlow function of flat arguments of fixed types: the parameter of the primitive."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, Concatenate
 
 import jax
+import numpy as np
 import tensorflow as tf
 
 from jax2tf._base.dtypes import assertion, tensor_spec, to_jax
+from jax2tf._base.embedded import bind_refs
 from jax2tf._base.graphs.effects import CHECKS, Kind, Summary
 from jax2tf._base.graphs.random_ops import differs_in_xla
 from jax2tf._base.sizes import Sizes
 from jax2tf._base.types import Shape, Tensors
+from jax2tf._compat.tensorflow.graphs import recording
 from jax2tf._compat.tensorflow.tf_runtime import eager_executor
 
-from ..transforms import hlo as _hlo
-from .concrete import trace
+from ..types import Aval, Concrete
+from .hlo import compile_function, has_dynamic_shapes
 from .narrowing import may_overflow, narrowed
 
 
+@dataclasses.dataclass(eq=False, repr=False)
 class TfFunction:
-    """`build` adds the function's ops to the current graph. All else is derived when needed.
+    """A function that can add its ops to a graph. All else is derived from that when needed.
 
-    A `repeatable` function has no effects, even if it looks up tables or recalls Python results.
-    One that `uses_tickets` keeps or recalls such results. `origin` is the user's own function.
-    One that `extends` another returns that one's results first, and then some of fixed shapes.
-    `resources` are the tables that a SavedModel must track in order to hold the function.
+    Attributes:
+      name: the name of the user's function, for errors.
+      build: adds the function's ops to the current graph.
+      in_avals: the types of its arguments.
+      out_shapes: the shapes of its results, if they need not be inferred.
+      repeatable: it has no effects, even if it looks up tables or recalls Python results.
+      uses_tickets: it keeps or recalls such results.
+      extends: a function whose results this one returns first. Its others have fixed shapes.
+      resources: the tables that a SavedModel must track in order to hold the function.
+      variant_of: the user's own function, unless this is that one.
     """
 
-    def __init__(
-        self,
-        name: str,
-        build: Callable[..., Tensors],
-        in_avals: Sequence[Any],
-        out_shapes: Sequence[Shape] | None = None,
-        *,
-        repeatable: bool = False,
-        extends: TfFunction | None = None,
-        resources: Sequence[Any] = (),
-        uses_tickets: bool = False,
-        origin: TfFunction | None = None,
-    ) -> None:
-        self.name = name
-        self.build = build
-        self.in_avals = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in in_avals]
-        self.out_shapes = out_shapes
-        self.repeatable = repeatable
-        self.extends = extends
-        self.resources = resources
-        self.uses_tickets = uses_tickets
-        self._origin = origin
-        self._derived: dict[Hashable, Any] = {}
+    name: str
+    build: Callable[..., Tensors]
+    in_avals: Sequence[Aval]
+    out_shapes: Sequence[Shape] | None = None
+    repeatable: bool = False
+    uses_tickets: bool = False
+    extends: TfFunction | None = None
+    resources: Sequence[object] = ()
+    variant_of: TfFunction | None = None
+    derived: dict[Hashable, Any] = dataclasses.field(default_factory=dict, init=False)
 
     def __repr__(self) -> str:
         return self.name
@@ -58,43 +56,32 @@ class TfFunction:
     def variant(
         self,
         build: Callable[..., Tensors],
-        in_avals: Sequence[Any],
+        in_avals: Sequence[Aval],
         out_shapes: Sequence[Shape] | None = None,
         *,
         repeatable: bool = False,
         extends: TfFunction | None = None,
         uses_tickets: bool = False,
     ) -> TfFunction:
-        return TfFunction(
-            self.name,
-            build,
-            in_avals,
-            out_shapes,
+        """Another form of the user's function, such as its gradient."""
+        return dataclasses.replace(
+            self,
+            build=build,
+            in_avals=in_avals,
+            out_shapes=out_shapes,
             repeatable=repeatable or self.repeatable,
-            extends=extends,
-            resources=self.resources,
             uses_tickets=uses_tickets or self.uses_tickets,
-            origin=self.origin,
+            extends=extends,
+            variant_of=self.origin,
         )
 
     @property
     def origin(self) -> TfFunction:
-        return self._origin or self
-
-    def with_sizes(self, sizes: dict[str, int]) -> TfFunction:
-        """The function for given values of its symbolic sizes."""
-        size = Sizes(sizes).size
-        avals = [jax.ShapeDtypeStruct(tuple(map(size, a.shape)), a.dtype) for a in self.in_avals]
-        return self.variant(self.build, avals)
-
-    def derive(self, key: Hashable, make: Callable[[], Any]) -> Any:
-        """Makes each derived function once, so that JAX's caches recognize it."""
-        if key not in self._derived:
-            self._derived.setdefault(key, make())
-        return self._derived[key]
+        """The user's own function."""
+        return self.variant_of or self
 
     @functools.cached_property
-    def concrete(self) -> Any:
+    def concrete(self) -> Concrete:
         return trace(self.build, list(map(tensor_spec, self.in_avals)))
 
     @functools.cached_property
@@ -102,7 +89,7 @@ class TfFunction:
         return Summary.of(self.concrete)
 
     @functools.cached_property
-    def out_dtypes(self) -> list[Any]:
+    def out_dtypes(self) -> list[np.dtype]:
         return [to_jax(tensor.dtype) for tensor in self.concrete.structured_outputs]
 
     @functools.cached_property
@@ -110,7 +97,7 @@ class TfFunction:
         """The function as a StableHLO module, if XLA can compile it without any resource."""
         if self.concrete.captured_inputs or self.is_symbolic:
             return None
-        return _hlo.compile_function(self.concrete, self.out_dtypes)
+        return compile_function(self.concrete, self.out_dtypes)
 
     @functools.cached_property
     def run(self) -> Callable[[Sequence[tf.Tensor]], Tensors]:
@@ -122,7 +109,7 @@ class TfFunction:
         return list(map(narrowed, self.build(*tensors)))
 
     def emit_checked(
-        self, tensors: Sequence[tf.Tensor], avals: Sequence[Any], sizes: Sizes
+        self, tensors: Sequence[tf.Tensor], avals: Sequence[Aval], sizes: Sizes
     ) -> Tensors:
         """`emit`, with a check on each call of the shapes that were declared or fitted to samples.
 
@@ -153,7 +140,7 @@ class TfFunction:
         unfaithful = any(op in CHECKS or differs_in_xla(op) for op in summary.op_types)
         if unfaithful or summary.kinds or summary.has_strings or self.may_overflow:
             return True
-        return self.hlo is None or _hlo.has_dynamic_shapes(self.hlo)
+        return self.hlo is None or has_dynamic_shapes(self.hlo)
 
     @property
     def may_overflow(self) -> bool:
@@ -173,5 +160,26 @@ class TfFunction:
         return Kind.RANDOM in self.summary.kinds
 
 
-def _has_symbolic_size(avals: Sequence[Any]) -> bool:
+def trace(fn: Callable[..., object], specs: Sequence[tf.TensorSpec]) -> Concrete:
+    """The concrete function of `fn`, apart from any graph or jaxpr that is being built."""
+    with tf.init_scope(), recording(), jax.core.eval_context(), bind_refs(None):
+        return tf.function(lambda *args: fn(*args), autograph=False).get_concrete_function(*specs)
+
+
+def derived[**P, T](
+    make: Callable[Concatenate[TfFunction, P], T],
+) -> Callable[Concatenate[TfFunction, P], T]:
+    """Makes a thing once for each function, so that JAX's caches recognize it."""
+
+    @functools.wraps(make)
+    def cached(function: TfFunction, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        key = (make, args, *kwargs.items())
+        if key not in function.derived:
+            function.derived.setdefault(key, make(function, *args, **kwargs))
+        return function.derived[key]
+
+    return cached
+
+
+def _has_symbolic_size(avals: Sequence[Aval]) -> bool:
     return any(jax.export.is_symbolic_dim(size) for aval in avals for size in aval.shape)

@@ -10,8 +10,8 @@ import dataclasses
 import graphlib
 import zlib
 from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
-from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from jax2tf._base.errors import ConversionError
@@ -22,7 +22,7 @@ from jax2tf._base.graphs.walk import BRANCHES, CALLS, LOOPS, bodies, origin
 from jax2tf._base.types import Tensors
 from jax2tf._compat.tensorflow import graphs
 
-from .concrete import trace
+from ..types import Concrete
 
 # Stands in for an op that is neither pure, random nor on a variable: (op, inputs, seed) -> outputs.
 type Intercept = Callable[[tf.Operation, Tensors, tf.Tensor], Tensors]
@@ -35,8 +35,11 @@ class _Slot:
     handle_id: int
 
 
+type _Operand = tf.Tensor | _Slot
+
+
 def replay(
-    concrete: Any,
+    concrete: Concrete,
     args: Sequence[tf.Tensor],
     variables: Sequence[tf.Variable] = (),
     values: Sequence[tf.Tensor] = (),
@@ -62,13 +65,13 @@ class _Scope:
     intercept: Intercept | None
     constants: Mapping[tf.Operation, tf.Tensor]
 
-    def call(self, concrete: Any, args: Sequence[tf.Tensor]) -> Tensors:
+    def call(self, concrete: Concrete, args: Sequence[tf.Tensor]) -> Tensors:
         for variable in concrete.variables:
             if _Slot(id(variable.handle)) not in self.values:
                 tf.compat.v1.get_default_graph().watch_variable(variable)
         return self.run(concrete.graph, [*args, *map(self._capture, concrete.captured_inputs)])
 
-    def run(self, graph: Any, args: Sequence[Any]) -> Tensors:
+    def run(self, graph: tf.Graph, args: Sequence[_Operand]) -> Tensors:
         inputs = {tensor.ref(): arg for tensor, arg in zip(graph.inputs, args, strict=True)}
         scope = dataclasses.replace(self, copies=self.copies.new_child(inputs))
         for op in _in_order(graph):
@@ -84,7 +87,7 @@ class _Scope:
                 _shape_lookup(results[0], *(scope.copies[tensor.ref()] for tensor in op.inputs))
         return [scope.copies[tensor.ref()] for tensor in graph.outputs]
 
-    def _capture(self, tensor: tf.Tensor) -> Any:
+    def _capture(self, tensor: tf.Tensor) -> _Operand:
         if tf.is_symbolic_tensor(tensor):
             if tensor.ref() not in self.copies:
                 raise TypeError(
@@ -110,18 +113,22 @@ class _Scope:
             return None
         return fold_seed(self.seed, zlib.crc32(op.name.encode()) >> 1)
 
-    def _copy(self, op: tf.Operation, inputs: list[Any]) -> list[Any]:
+    def _inside(self, op: tf.Operation) -> _Scope:
+        return dataclasses.replace(self, seed=self._seed_for(op))
+
+    def _copy(self, op: tf.Operation, inputs: list[_Operand]) -> list[_Operand]:
         if op.type in ("Identity", "NoOp") and not any(map(tf.is_tensor, inputs)):
             return inputs
         if op in self.constants:
             return [self.constants[op]]
         if is_state_lock(op):
             return [None] * len(op.outputs)
-        if op.type in (*CALLS, *LOOPS, *BRANCHES):
-            inner = dataclasses.replace(self, seed=self._seed_for(op))
-            if op.type in CALLS:
-                return inner.run(bodies(op)[0][0], inputs)
-            return inner._loop(op, inputs) if op.type in LOOPS else inner._branch(op, *inputs)
+        if op.type in CALLS:
+            return self._inside(op).run(bodies(op)[0][0], inputs)
+        if op.type in LOOPS:
+            return self._inside(op)._loop(op, inputs)
+        if op.type in BRANCHES:
+            return self._inside(op)._branch(op, *inputs)
         if graphs.has_custom_gradient(op):
             return self._custom_gradient(op, inputs)
         if any(isinstance(value, _Slot) for value in inputs):
@@ -138,7 +145,7 @@ class _Scope:
             return self.intercept(op, inputs, self._seed_for(op))
         return graphs.copy_op(op, inputs).outputs
 
-    def _variable_op(self, op: tf.Operation, inputs: list[Any]) -> Tensors:
+    def _variable_op(self, op: tf.Operation, inputs: list[_Operand]) -> Tensors:
         slot, *rest = inputs
         if op.type in VARIABLE_READS:
             return VARIABLE_READS[op.type](op, self.values[slot], *rest)
@@ -155,14 +162,14 @@ class _Scope:
             self.values[slot].set_shape(before.shape)
         return copy.outputs
 
-    def _assigned(self, op: tf.Operation, operands: Sequence[Any]) -> list[_Slot]:
+    def _assigned(self, op: tf.Operation, operands: Sequence[_Operand]) -> list[_Slot]:
         positions = sorted({i for body, _ in bodies(op) for i in assigned_inputs(body)})
         return [operands[i] for i in positions if isinstance(operands[i], _Slot)]
 
     def _fork(self, updates: Iterable[tuple[_Slot, tf.Tensor]] = ()) -> _Scope:
         return dataclasses.replace(self, values={**self.values, **dict(updates)})
 
-    def _branch(self, op: tf.Operation, selector: tf.Tensor, *operands: Any) -> Tensors:
+    def _branch(self, op: tf.Operation, selector: tf.Tensor, *operands: _Operand) -> Tensors:
         choices = [graph for graph, _ in bodies(op)]
         known = graphs.constant_value(selector)
         if known is not None:
@@ -170,7 +177,7 @@ class _Scope:
             return self.run(choices[index if 0 <= index < len(choices) else -1], operands)
         assigned, count = self._assigned(op, operands), len(op.outputs)
 
-        def branch(graph: Any) -> Callable[[], Tensors]:
+        def branch(graph: tf.Graph) -> Callable[[], Tensors]:
             def run() -> Tensors:
                 scope = self._fork()
                 results = scope.run(graph, operands)[:count]
@@ -185,20 +192,22 @@ class _Scope:
         self.values.update(zip(assigned, outputs[count:]))
         return outputs[:count]
 
-    def _loop(self, op: tf.Operation, operands: list[Any]) -> list[Any]:
+    def _loop(self, op: tf.Operation, operands: list[_Operand]) -> list[_Operand]:
         (test, _), (body, _) = bodies(op)
         # What an iteration only passes on stays outside, where constants remain constants.
         moving = [i for i, out in enumerate(body.outputs) if origin(out) is not body.inputs[i]]
         assigned = self._assigned(op, operands)
 
-        def merged(carried: Tensors) -> list[Any]:
+        def merged(carried: Tensors) -> list[_Operand]:
             changes = dict(zip(moving, carried))
             return [changes.get(i, operand) for i, operand in enumerate(operands)]
 
         def condition(step: tf.Tensor, carried: Tensors, values: Tensors) -> tf.Tensor:
             return enter(-1 - step, values).run(test, merged(carried))[0]
 
-        def iterate(step: tf.Tensor, carried: Tensors, values: Tensors) -> tuple[Any, ...]:
+        def iterate(
+            step: tf.Tensor, carried: Tensors, values: Tensors
+        ) -> tuple[tf.Tensor, Tensors, Tensors]:
             scope = enter(step, values)
             results = scope.run(body, merged(carried))
             return step + 1, [results[i] for i in moving], [scope.values[s] for s in assigned]
@@ -224,7 +233,7 @@ class _Scope:
         scope.seed = self._seed_for(op)
         scope.intercept = None  # the forward pass did not run the gradient's own ops
 
-        def gradient(_: tf.Operation, *cotangents: Any) -> list[Any]:
+        def gradient(_: tf.Operation, *cotangents: tf.Tensor | None) -> list[tf.Tensor | None]:
             if original is None:
                 raise TypeError(
                     f"call_tf: the custom gradient of '{op.name}' was not saved with its model. "
@@ -232,7 +241,7 @@ class _Scope:
                 )
             given = {i: tf.convert_to_tensor(c) for i, c in enumerate(cotangents) if c is not None}
 
-            def backward(*tensors: tf.Tensor) -> list[Any]:
+            def backward(*tensors: tf.Tensor) -> list[tf.Tensor | None]:
                 found = dict(zip(given, tensors))
                 grads = original(op, *map(found.get, range(len(cotangents))))
                 return [g if g is None else tf.convert_to_tensor(g) for g in grads]
@@ -249,7 +258,7 @@ class _Scope:
         return outputs
 
 
-def _in_order(graph: Any) -> list[tf.Operation]:
+def _in_order(graph: tf.Graph) -> list[tf.Operation]:
     """The ops as they were created, unless taking a gradient has since rewired some of them."""
     ops = graph.get_operations()
     needs = {op: [*(tensor.op for tensor in op.inputs), *op.control_inputs] for op in ops}
@@ -265,7 +274,7 @@ def _in_order(graph: Any) -> list[tf.Operation]:
         ) from None
 
 
-def _shape_lookup(result: tf.Tensor, table: Any, keys: tf.Tensor, default: tf.Tensor) -> None:
+def _shape_lookup(result: tf.Tensor, table: tf.Tensor, keys: tf.Tensor, default: tf.Tensor) -> None:
     """TensorFlow infers no shape for a lookup, since a key or a value may be a vector."""
     if result.shape.is_fully_defined() or keys.shape.rank is None:
         return
@@ -280,7 +289,7 @@ def _shape_lookup(result: tf.Tensor, table: Any, keys: tf.Tensor, default: tf.Te
             result.set_shape(keys.shape + stored_values.shape[1:])
 
 
-def _iteration_limit(body: Any, operands: Sequence[Any]) -> int | None:
+def _iteration_limit(body: tf.Graph, operands: Sequence[_Operand]) -> int | None:
     """A loop's `maximum_iterations`, without which XLA can't compile its gradient."""
     if len(operands) < 2 or "maximum_iterations" not in body.inputs[1].name:
         return None
@@ -293,11 +302,11 @@ def _is_assigned_by_reference(op: tf.Operation) -> bool:
     return any(argument.is_ref for user in users for argument in user.op_def.input_arg)
 
 
-def _present_value(op: tf.Operation) -> Any:
+def _present_value(op: tf.Operation) -> np.ndarray:
     """A TensorFlow 1 reference variable has no Python object through which it could change."""
-    read = trace(lambda: tf.identity(graphs.copy_op(op, []).outputs[0]), [])
+    read = tf.function(lambda: tf.identity(graphs.copy_op(op, []).outputs[0]), autograph=False)
     with tf.init_scope():
-        return read().numpy()
+        return read.get_concrete_function()().numpy()
 
 
 def _scratch_variable(value: tf.Tensor) -> tf.Tensor:

@@ -2,18 +2,21 @@
 
 import contextlib
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import numpy as np
 import tensorflow as tf
+from jax.tree_util import PyTreeDef
 
 from jax2tf._base.containers import untracked
 from jax2tf._base.dtypes import to_jax
 from jax2tf._base.errors import ShapeError
+from jax2tf._base.types import PyTree, Tensors
+
+from ..types import Array, Aval
 
 
-def flatten_results(results: Any) -> tuple[list[tf.Tensor], Any]:
+def flatten_results(results: PyTree) -> tuple[Tensors, PyTreeDef]:
     # While tracing, an op without outputs (such as tf.print) returns itself in place of None.
     leaves, tree = jax.tree.flatten(untracked(results))
     if any(isinstance(leaf, tf.Operation) for leaf in leaves):
@@ -22,7 +25,7 @@ def flatten_results(results: Any) -> tuple[list[tf.Tensor], Any]:
     return list(map(_as_tensor, leaves)), tree
 
 
-def _as_tensor(leaf: Any) -> tf.Tensor:
+def _as_tensor(leaf: object) -> tf.Tensor:
     if isinstance(leaf, bool | int | float | complex | np.generic | np.ndarray | jax.Array):
         leaf = tf.constant(np.asarray(leaf))
     if isinstance(leaf, tf.Variable | tf.IndexedSlices) or hasattr(leaf, "__tf_tensor__"):
@@ -38,15 +41,7 @@ def _as_tensor(leaf: Any) -> tf.Tensor:
     )
 
 
-def check_tree(tree: Any, declared: Any) -> None:
-    if tree != declared:
-        raise ValueError(
-            "The pytree of the TensorFlow function results does not match the pytree of the "
-            f"declared output_shape_dtype: it returns {tree}, not {declared}."
-        )
-
-
-def check_declared(results: Sequence[Any], declared: Sequence[Any]) -> None:
+def check_declared(results: Sequence[Array | Aval | tf.Tensor], declared: Sequence[Aval]) -> None:
     """Compares arrays, or graph tensors as far as their shapes are known, with their types."""
     for index, (result, wanted) in enumerate(zip(results, declared, strict=True)):
         dtype = to_jax(result.dtype)

@@ -17,15 +17,12 @@ from .narrowing import overflow_message
 # TensorFlow's kernels abort the process on memory that is less aligned than this.
 _ALIGNMENT = 64
 _SHARED_DTYPES = frozenset(
-    map(
-        np.dtype,
-        "int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64".split(),  # noqa: SIM905
-    )
+    {np.dtype(f"{kind}{bits}") for kind in ("int", "uint") for bits in (8, 16, 32, 64)}
+    | {np.dtype(f"float{bits}") for bits in (16, 32, 64)}
 )
-_CPU = "CPU:0"
 
 
-def eager_scope() -> contextlib.AbstractContextManager[Any]:
+def eager_scope() -> contextlib.AbstractContextManager[None]:
     """JAX may compute with actual values while TensorFlow is tracing a function."""
     return contextlib.nullcontext() if tf.executing_eagerly() else _outside_graph()
 
@@ -36,22 +33,17 @@ def _outside_graph() -> Iterator[None]:
         yield
 
 
-def to_tensor(value: Any, dtype: Any = None) -> tf.Tensor:
+def to_tensor(value: jax.typing.ArrayLike, dtype: np.dtype | None = None) -> tf.Tensor:
     """JAX's arrays never change, and TensorFlow never writes into memory that it does not own."""
     if isinstance(value, jax.Array) and _can_share(value):
         return tf.experimental.dlpack.from_dlpack(value.__dlpack__())
     return tf.constant(np.array(value, dtype))  # JAX keeps scalars as Python numbers
 
 
-def borrow(array: np.ndarray) -> tf.Tensor:
-    """A tensor for the duration of a host call: XLA reuses the array's memory afterwards."""
-    return tf.convert_to_tensor(array)
-
-
 def to_array(tensor: tf.Tensor) -> jax.Array:
     """A variable copies its buffer before an update while anyone else still holds it."""
     dtype = to_jax(tensor.dtype)
-    on_cpu = tensor.backing_device.endswith(_CPU)
+    on_cpu = tensor.backing_device.endswith("CPU:0")
     if not on_cpu and dtype in _SHARED_DTYPES and dtype == tensor.dtype.as_numpy_dtype:
         return jax.dlpack.from_dlpack(tensor)
     return on_default_device(to_numpy(tensor, dtype))

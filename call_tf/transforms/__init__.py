@@ -1,1 +1,1 @@
-"""What JAX's transformations make of a call: derivatives, batches and compiled code."""
+"""What JAX's transformations make of a call: shapes, derivatives, batches and compiled code."""

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import jax
 from jax.interpreters import ad
@@ -13,19 +13,22 @@ from jax2tf._compat.jax.primitives import set_linearization
 from ..primitive import call, call_p, tangent, tangent_p
 from ..state import explicit
 from ..tracing.function import TfFunction
-from . import derivatives
+from ..types import Array, Effect, Outputs
+from . import tf_gradients
+
+type Tangent = jax.Array | ad.Zero
 
 
 def _call_jvp(
-    primals: Sequence[Any], tangents: Sequence[Any], **params: Any
-) -> tuple[list[Any], list[Any]]:
+    primals: Sequence[Array], tangents: Sequence[Tangent], **params: Any
+) -> tuple[list[jax.Array], list[Tangent]]:
     results, residuals, linear = _linearize(*primals, **params)
     return results, linear(residuals, tangents)
 
 
 def _linearize(
-    *primals: Any, function: TfFunction, effect: Any, graph: bool
-) -> tuple[list[Any], list[Any], Callable[..., list[Any]]]:
+    *primals: Array, function: TfFunction, effect: Effect, graph: bool
+) -> tuple[list[jax.Array], list[Array], Callable[..., list[Tangent]]]:
     """The results, the residuals, and the function from residuals and tangents to tangents."""
     if function.repeatable or not function.summary.kinds:
         repeated, state = function, []
@@ -46,43 +49,51 @@ def _linearize(
 
 
 def _tangent_jvp(
-    primals: Sequence[Any], tangents: Sequence[Any], **params: Any
-) -> tuple[list[Any], list[Any]]:
+    primals: Sequence[Array], tangents: Sequence[Tangent], **params: Any
+) -> tuple[list[jax.Array], list[Tangent]]:
     results = tangent_p.bind(*primals, **params)
     return results, _tangents(params["forward"], list(map(jax.typeof, results)), primals, tangents)
 
 
 def _tangents(
-    function: TfFunction, out_avals: Sequence[Any], primals: Sequence[Any], tangents: Sequence[Any]
-) -> list[Any]:
-    wrt = tuple(i for i, t in enumerate(tangents) if _is_nonzero(t))
+    function: TfFunction,
+    out_avals: Sequence[jax.core.ShapedArray],
+    primals: Sequence[Array],
+    tangents: Sequence[Tangent],
+) -> list[Tangent]:
+    moving = {i: t for i, t in enumerate(tangents) if _is_nonzero(t)}
     outputs = tuple(
         (i, aval.shape) for i, aval in enumerate(out_avals) if is_differentiable(aval.dtype)
     )
     found = {}
-    if wrt and outputs:
-        operands = [*primals, *(tangents[i] for i in wrt)]
-        found = dict(zip(dict(outputs), tangent(function, operands, wrt, outputs)))
+    if moving and outputs:
+        operands = [*primals, *moving.values()]
+        found = dict(zip(dict(outputs), tangent(function, operands, tuple(moving), outputs)))
     return [
         found[i] if i in found else ad.Zero(aval.to_tangent_aval())
         for i, aval in enumerate(out_avals)
     ]
 
 
-def _is_nonzero(value: Any) -> bool:
+def _is_nonzero(value: Tangent) -> TypeGuard[jax.Array]:
     return not isinstance(value, ad.Zero) and jax.typeof(value).dtype != jax.dtypes.float0
 
 
 def _transpose(
-    cotangents: Sequence[Any], *args: Any, function: TfFunction, wrt: Any, outputs: Any, **_: Any
-) -> list[Any]:
+    cotangents: Sequence[Tangent],
+    *args: Any,
+    function: TfFunction,
+    wrt: tuple[int, ...],
+    outputs: Outputs,
+    **_: object,
+) -> list[jax.Array | None]:
     count = len(function.in_avals)
     linear = tuple(i for i, arg in zip(wrt, args[count:]) if ad.is_undefined_primal(arg))
     # An empty cotangent adds nothing, and some of TensorFlow's gradients fail on one.
     given = {out: c for out, c in zip(outputs, cotangents) if _is_nonzero(c) and 0 not in out[1]}
     if not given:
         return [None] * len(args)
-    backward = derivatives.vjp(function, linear, tuple(given))
+    backward = tf_gradients.vjp(function, linear, tuple(given))
     grads = dict(zip(linear, call(backward, [*args[:count], *given.values()])))
     for i, arg in zip(wrt, args[count:]):
         if i in grads and any(arg.aval.sharding.spec):  # results of the call are not sharded

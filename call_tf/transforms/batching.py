@@ -1,6 +1,7 @@
 """`vmap` rules: TensorFlow's vectorizer where it is faithful, and otherwise a loop."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,13 +13,16 @@ from jax.interpreters import batching
 
 from jax2tf._base.errors import ShapeError
 from jax2tf._base.graphs.walk import BRANCHES, LOOPS
-from jax2tf._base.types import Tensors
+from jax2tf._base.types import Shape, Tensors
 from jax2tf._compat.jax.primitives import is_staging
 
 from ..primitive import call, call_p, tangent, tangent_p
-from ..tracing.function import TfFunction
-from ..tracing.inference import result_shapes
-from . import derivatives
+from ..tracing.function import TfFunction, derived
+from ..types import Array, Effect, Outputs
+from . import tf_gradients
+from .shapes import result_shapes
+
+type Axes = Sequence[int | None]
 
 # The vectorizer loses custom gradients, and turns the others into loops that XLA can't compile.
 _LOOP_INSTEAD = ("IdentityN", "Stateless", "TensorList", "Xla", "VarHandleOp", *LOOPS, *BRANCHES)
@@ -26,31 +30,31 @@ _KEPT_BATCH_SIZES = 8
 
 
 def _batch_call(
-    args: Sequence[Any], axes: Sequence[Any], *, function: TfFunction, effect: Any, graph: bool
-) -> tuple[list[Any], list[int]]:
+    args: Sequence[Array], axes: Axes, *, function: TfFunction, effect: Effect, graph: bool
+) -> tuple[Sequence[Array], list[int]]:
     args, mapped, size = _to_front(args, axes)
     vectorized = _vectorizer(function)(mapped, size)
     if vectorized is None:
-        loop = _python_loop if _needs_values(function, size) else _loop
-        results = loop(lambda row: call(function, row, effect, graph), args, mapped)
+        loop = _python_map if _needs_values(function, size) else jax.lax.map
+        results = _each_row(loop, lambda row: call(function, row, effect, graph), args, mapped)
     else:
         results = call(vectorized, args, effect, graph)
     return results, [0] * len(results)
 
 
 def _batch_tangent(
-    args: Sequence[Any],
-    axes: Sequence[Any],
+    args: Sequence[Array],
+    axes: Axes,
     *,
     function: TfFunction,
-    wrt: Any,
-    outputs: Any,
-    **_: Any,
-) -> tuple[list[Any], list[int]]:
+    wrt: tuple[int, ...],
+    outputs: Outputs,
+    **_: object,
+) -> tuple[Sequence[Array], list[int]]:
     args, mapped, size = _to_front(args, axes)
     count = len(function.in_avals)
     is_jacobian = not any(mapped[:count]) and not function.is_symbolic
-    if is_jacobian and derivatives.goes_by_rows(function, wrt, outputs):
+    if is_jacobian and tf_gradients.goes_by_rows(function, wrt, outputs):
         tangents = [
             arg if has_rows else jax.lax.broadcast(arg, [size])
             for arg, has_rows in zip(args[count:], mapped[count:])
@@ -61,7 +65,9 @@ def _batch_tangent(
     grown = {i for pair in pairs for i in pair if not mapped[i]}
     vectorized = _vectorizer(function)(tuple(mapped[i] or i in grown for i in range(count)), size)
     if vectorized is None:
-        results = _loop(lambda row: tangent(function, row, wrt, outputs), args, mapped)
+        results = _each_row(
+            jax.lax.map, lambda row: tangent(function, row, wrt, outputs), args, mapped
+        )
     else:
         args = [jax.lax.broadcast(arg, [size]) if i in grown else arg for i, arg in enumerate(args)]
         results = tangent(vectorized, args, wrt, tuple((i, (size, *s)) for i, s in outputs))
@@ -69,14 +75,18 @@ def _batch_tangent(
 
 
 def _through_jacobian(
-    function: TfFunction, args: Sequence[Any], tangents: Sequence[Any], wrt: Any, outputs: Any
-) -> list[Any]:
+    function: TfFunction,
+    args: Sequence[Array],
+    tangents: Sequence[Array],
+    wrt: tuple[int, ...],
+    outputs: Outputs,
+) -> list[jax.Array]:
     """Finds the Jacobian's rows once for a whole batch of tangents."""
-    backward = derivatives.vjp(function, wrt, outputs)
+    backward = tf_gradients.vjp(function, wrt, outputs)
     zeros = {i: jnp.zeros(shape, function.out_dtypes[i]) for i, shape in outputs}
 
-    def tangents_of(position: int, shape: Any) -> Any:
-        def entries(index: Any) -> Any:
+    def tangents_of(position: int, shape: Shape) -> jax.Array:
+        def entries(index: jax.Array) -> jax.typing.ArrayLike:
             zero = zeros[position]
             unit = zero.ravel().at[index].set(1).reshape(shape)
             row = call(backward, [*args, *{**zeros, position: unit}.values()])
@@ -102,36 +112,39 @@ def _needs_values(function: TfFunction, size: Any) -> bool:
     return False
 
 
-def _python_loop(
-    fn: Callable[[list[Any]], Any], args: Sequence[Any], mapped: Sequence[bool]
-) -> list[Any]:
-    batches = [arg for arg, has_rows in zip(args, mapped) if has_rows]
-    results = [fn(_with_rows(args, mapped, rows)) for rows in zip(*batches)]
-    return list(map(jnp.stack, zip(*results)))
-
-
-def _to_front(args: Sequence[Any], axes: Sequence[Any]) -> tuple[list[Any], tuple[bool, ...], Any]:
+def _to_front(args: Sequence[Array], axes: Axes) -> tuple[list[Array], tuple[bool, ...], Any]:
+    """The arguments with their batch axes first, which of them have one, and its size."""
     moved = [arg if axis is None else jnp.moveaxis(arg, axis, 0) for arg, axis in zip(args, axes)]
     mapped = tuple(axis is not None for axis in axes)
     return moved, mapped, moved[mapped.index(True)].shape[0]
 
 
-def _with_rows(args: Sequence[Any], mapped: Sequence[bool], rows: Sequence[Any]) -> list[Any]:
-    remaining = iter(rows)
-    return [next(remaining) if has_rows else arg for arg, has_rows in zip(args, mapped)]
+def _each_row[T, R](
+    loop: Callable[..., list[R]],
+    fn: Callable[[list[T]], list[R]],
+    args: Sequence[T],
+    mapped: Sequence[bool],
+) -> list[R]:
+    """Calls `fn` on all the arguments, while `loop` goes through the rows of the mapped ones."""
+
+    def step(rows: Sequence[T]) -> list[R]:
+        remaining = iter(rows)
+        return fn([next(remaining) if has_rows else arg for arg, has_rows in zip(args, mapped)])
+
+    return loop(step, list(itertools.compress(args, mapped)))
 
 
-def _loop(fn: Callable[[list[Any]], Any], args: Sequence[Any], mapped: Sequence[bool]) -> list[Any]:
-    batches = [arg for arg, has_rows in zip(args, mapped) if has_rows]
-    return jax.lax.map(lambda rows: fn(_with_rows(args, mapped, rows)), batches)
+def _python_map(step: Callable[..., list[jax.Array]], batches: Sequence[Array]) -> list[jax.Array]:
+    return list(map(jnp.stack, zip(*map(step, zip(*batches)))))
 
 
+@derived
 def _vectorizer(function: TfFunction) -> Callable[[tuple[bool, ...], Any], TfFunction | None]:
-    vectorize = functools.partial(_vectorize, function)
-    return function.derive("vmap", lambda: functools.lru_cache(_KEPT_BATCH_SIZES)(vectorize))
+    return functools.lru_cache(_KEPT_BATCH_SIZES)(functools.partial(_vectorize, function))
 
 
 def _vectorize(function: TfFunction, mapped: tuple[bool, ...], size: Any) -> TfFunction | None:
+    """The function of whole batches, or None if it has to be a loop."""
     summary = function.summary
     if (
         jax.export.is_symbolic_dim(size)
@@ -146,12 +159,8 @@ def _vectorize(function: TfFunction, mapped: tuple[bool, ...], size: Any) -> TfF
         return None
 
     def build(*args: tf.Tensor) -> Tensors:
-        batches = [arg for arg, has_rows in zip(args, mapped) if has_rows]
-        return tf.vectorized_map(
-            lambda rows: function.build(*_with_rows(args, mapped, rows)),
-            batches,
-            fallback_to_while_loop=False,
-        )
+        loop = functools.partial(tf.vectorized_map, fallback_to_while_loop=False)
+        return _each_row(loop, lambda row: function.build(*row), args, mapped)
 
     avals = [
         jax.ShapeDtypeStruct((size, *aval.shape), aval.dtype) if has_rows else aval

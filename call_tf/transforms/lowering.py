@@ -1,9 +1,9 @@
 """Lowering: TensorFlow's HLO inside JAX's module where that is faithful, else a host call."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import numpy as np
+import tensorflow as tf
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import func
 from jax.interpreters import mlir
@@ -24,15 +24,19 @@ from jax2tf._compat.jax.primitives import (
 
 from ..primitive import ORDERED, call_p, tangent_p
 from ..state import explicit, tickets
-from ..tracing.concrete import trace
-from ..tracing.function import TfFunction
+from ..tracing.function import TfFunction, trace
+from ..tracing.hlo import has_dynamic_shapes, main_function, renumber_functions
 from ..tracing.results import check_declared
-from ..tracing.transfer import borrow, eager_scope, to_numpy, to_tensor
-from .hlo import has_dynamic_shapes, main_function, renumber_functions
+from ..tracing.transfer import eager_scope, to_numpy, to_tensor
+from ..types import Aval, Effect
 
 
 def _lower_call(
-    ctx: Any, *args: ir.Value, function: TfFunction, effect: Any, graph: bool
+    ctx: mlir.LoweringRuleContext,
+    *args: ir.Value,
+    function: TfFunction,
+    effect: Effect,
+    graph: bool,
 ) -> Sequence[ir.Value]:
     if graph:
         return _graph_call(ctx, function, args, effect)
@@ -49,13 +53,17 @@ def _lower_call(
     return results
 
 
-def _lower_tangent(ctx: Any, *args: ir.Value, forward: TfFunction, **_: Any) -> Sequence[ir.Value]:
+def _lower_tangent(
+    ctx: mlir.LoweringRuleContext, *args: ir.Value, forward: TfFunction, **_: object
+) -> Sequence[ir.Value]:
     return _lower_call(ctx, *args, function=forward, effect=None, graph=False)
 
 
-def _host_function(function: TfFunction, avals: Sequence[Any]) -> Any:
-    # A variable or Python code could keep an argument beyond the call.
-    convert = borrow if function.summary.only_reads else to_tensor
+def _host_function(
+    function: TfFunction, avals: Sequence[Aval]
+) -> Callable[..., tuple[np.ndarray, ...]]:
+    # XLA reuses the arguments' memory, so they are copied if a variable or Python could keep one.
+    convert = tf.convert_to_tensor if function.summary.only_reads else to_tensor
 
     def run(*arrays: np.ndarray) -> tuple[np.ndarray, ...]:
         with eager_scope():
@@ -69,7 +77,7 @@ def _host_function(function: TfFunction, avals: Sequence[Any]) -> Any:
 
 
 def _self_contained(
-    ctx: Any, function: TfFunction, args: Sequence[ir.Value], effect: Any
+    ctx: mlir.LoweringRuleContext, function: TfFunction, args: Sequence[ir.Value], effect: Effect
 ) -> Sequence[ir.Value]:
     """An exported module can't call back, so it holds what XLA makes of the function.
 
@@ -85,7 +93,7 @@ def _self_contained(
     return _embed(ctx, function, args)
 
 
-def _require_faithful(function: TfFunction, effect: Any) -> None:
+def _require_faithful(function: TfFunction, effect: Effect) -> None:
     """Refuses what XLA would compile without complaint, but not as TensorFlow runs it."""
     if function.may_overflow:
         remedy = "Cast them to 32 bits in the function, or set jax_enable_x64"
@@ -114,7 +122,9 @@ def _not_exportable(function: TfFunction, cause: str, remedy: str = "") -> Conve
     )
 
 
-def _embed(ctx: Any, function: TfFunction, args: Sequence[ir.Value]) -> Sequence[ir.Value]:
+def _embed(
+    ctx: mlir.LoweringRuleContext, function: TfFunction, args: Sequence[ir.Value]
+) -> Sequence[ir.Value]:
     if not ctx.avals_out:
         return []
     assert function.hlo is not None
@@ -129,7 +139,7 @@ def _embed(ctx: Any, function: TfFunction, args: Sequence[ir.Value]) -> Sequence
 
 
 def _graph_call(
-    ctx: Any, function: TfFunction, args: Sequence[ir.Value], effect: Any
+    ctx: mlir.LoweringRuleContext, function: TfFunction, args: Sequence[ir.Value], effect: Effect
 ) -> Sequence[ir.Value]:
     """Leaves the function in the TensorFlow graph, for XlaCallModule to call."""
     functions = embedded.graph_calls()

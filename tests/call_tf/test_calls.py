@@ -14,8 +14,7 @@ import tensorflow as tf
 from tensorflow.python.framework.function import Defun
 
 import jax2tf
-from jax2tf._call_tf.tracing import callee
-from jax2tf._call_tf.transforms import hlo
+from jax2tf._call_tf.tracing import callee, hlo
 from tests.call_tf.functions import assert_close, rand, runs_on_host
 
 X = rand(3)

@@ -9,12 +9,11 @@ from collections.abc import Callable
 import tensorflow as tf
 
 from jax2tf._base.dtypes import is_differentiable
-from jax2tf._base.graphs.walk import has_users
 from jax2tf._base.types import Tensors
 from jax2tf._compat.tensorflow import graphs
 
-from ..tracing.tape import Tape, differentiable
 from . import tickets
+from .tape import Tape, differentiable
 
 _TAPE_BYTES = 16 << 10
 
@@ -22,12 +21,6 @@ _TAPE_BYTES = 16 << 10
 def draw_ticket() -> tf.Tensor:
     ticket = tf.numpy_function(tickets.draw, [], tickets.TICKET.dtype)
     return tf.ensure_shape(ticket, tickets.TICKET.shape)
-
-
-def is_kept(op: tf.Operation) -> bool:
-    return has_users(op) and not any(
-        tensor.dtype in (tf.resource, tf.variant) for tensor in op.outputs
-    )
 
 
 def record(op: tf.Operation, inputs: Tensors, seed: tf.Tensor, ticket: tf.Tensor) -> Tensors:

@@ -1,7 +1,6 @@
 """Derivatives of a repeatable function, from TensorFlow's gradients: right, or an error."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Hashable, Iterator, Sequence
 
 import jax
 import tensorflow as tf
@@ -10,7 +9,7 @@ from jax2tf._base.dtypes import is_differentiable
 from jax2tf._base.errors import ConversionError
 from jax2tf._base.graphs.effects import PYTHON_CALLS
 from jax2tf._base.graphs.walk import LOOPS, bodies
-from jax2tf._base.types import Shape, Tensors
+from jax2tf._base.types import PyTree, Tensors
 from jax2tf._compat.tensorflow.graphs import (
     gradient_function,
     has_custom_gradient,
@@ -19,7 +18,8 @@ from jax2tf._compat.tensorflow.graphs import (
     set_gradient,
 )
 
-from ..tracing.function import TfFunction
+from ..tracing.function import TfFunction, derived
+from ..types import Outputs
 
 # Ops whose result does not move with their input, so that a zero derivative is the true one.
 _SHAPE_ONLY = frozenset({"ZerosLike", "OnesLike"})
@@ -50,29 +50,24 @@ class NoDerivativeError(ConversionError, LookupError):
         super().__init__(f"call_tf: TensorFlow has no derivative for {what}. {advice}")
 
 
-def vjp(
-    function: TfFunction, wrt: tuple[int, ...], outputs: tuple[tuple[int, Shape], ...]
-) -> TfFunction:
+@derived
+def vjp(function: TfFunction, wrt: tuple[int, ...], outputs: Outputs) -> TfFunction:
     """`(*args, *cotangents of outputs) -> cotangents of the arguments wrt`, as JAX defines them."""
     count = len(function.in_avals)
 
     def build(*operands: tf.Tensor) -> Tensors:
         sources, targets = _forward(function, operands[:count], wrt, outputs)
         # TensorFlow's cotangents are the complex conjugates of JAX's.
-        grads = _gradients(targets, sources, list(map(conjugate, operands[count:])))
-        return list(map(conjugate, grads))
+        grads = _gradients(targets, sources, list(map(tf.math.conj, operands[count:])))
+        return list(map(tf.math.conj, grads))
 
-    def make() -> TfFunction:
-        cotangents = [jax.ShapeDtypeStruct(shape, function.out_dtypes[i]) for i, shape in outputs]
-        shapes = [function.in_avals[i].shape for i in wrt]
-        return function.variant(build, [*function.in_avals, *cotangents], shapes, repeatable=True)
-
-    return function.derive(("vjp", wrt, outputs), make)
+    cotangents = [jax.ShapeDtypeStruct(shape, function.out_dtypes[i]) for i, shape in outputs]
+    shapes = [function.in_avals[i].shape for i in wrt]
+    return function.variant(build, [*function.in_avals, *cotangents], shapes, repeatable=True)
 
 
-def jvp(
-    function: TfFunction, wrt: tuple[int, ...], outputs: tuple[tuple[int, Shape], ...]
-) -> TfFunction:
+@derived
+def jvp(function: TfFunction, wrt: tuple[int, ...], outputs: Outputs) -> TfFunction:
     """`(*args, *tangents of the arguments wrt) -> tangents of outputs`: the vjp, transposed."""
     count = len(function.in_avals)
 
@@ -86,25 +81,20 @@ def jvp(
         except NoDerivativeError:
             if any(target.dtype.is_complex for target in targets):
                 raise
-        function.derive(("by rows", wrt, outputs), lambda: True)
+        function.derived[_by_rows, wrt, outputs] = True
         return _by_rows(vjp(function, wrt, outputs), operands[:count], operands[count:], targets)
 
-    def make() -> TfFunction:
-        avals = [*function.in_avals, *(function.in_avals[i] for i in wrt)]
-        return function.variant(build, avals, [shape for _, shape in outputs], repeatable=True)
-
-    return function.derive(("jvp", wrt, outputs), make)
+    avals = [*function.in_avals, *(function.in_avals[i] for i in wrt)]
+    return function.variant(build, avals, [shape for _, shape in outputs], repeatable=True)
 
 
-def goes_by_rows(
-    function: TfFunction, wrt: tuple[int, ...], outputs: tuple[tuple[int, Shape], ...]
-) -> bool:
+def goes_by_rows(function: TfFunction, wrt: tuple[int, ...], outputs: Outputs) -> bool:
     """Whether TensorFlow can't transpose the vjp, so that `jvp` takes one for each output value."""
     try:
         jvp(function, wrt, outputs).concrete  # noqa: B018
     except ConversionError:  # reverse mode may still work, and forward mode raises this again
         return False
-    return function.derive(("by rows", wrt, outputs), lambda: False)
+    return (_by_rows, wrt, outputs) in function.derived
 
 
 def _by_rows(
@@ -131,16 +121,12 @@ def _forward(
     function: TfFunction,
     args: Sequence[tf.Tensor],
     wrt: Sequence[int],
-    outputs: Sequence[tuple[int, Shape]],
+    outputs: Outputs,
 ) -> tuple[Tensors, Tensors]:
     args = list(map(tf.identity, args))  # one tensor may be given for two arguments
     results = function.build(*args)
     targets = [tf.identity(tf.cast(results[i], function.out_dtypes[i])) for i, _ in outputs]
     return [args[i] for i in wrt], targets
-
-
-def conjugate(tensor: tf.Tensor) -> tf.Tensor:
-    return tf.math.conj(tensor) if tensor.dtype.is_complex else tensor
 
 
 def _gradients(targets: Tensors, sources: Tensors, cotangents: Sequence[tf.Tensor]) -> Tensors:
@@ -170,7 +156,7 @@ def _require_gradient(op: tf.Operation, moving: Sequence[bool]) -> None:
     if bodies(op) or op.type.startswith(_LEAVES_OUT_ON_PURPOSE):
         return
 
-    def checked(op: tf.Operation, *cotangents: Any) -> Any:
+    def checked(op: tf.Operation, *cotangents: tf.Tensor | None) -> PyTree[tf.Tensor | None]:
         grads = gradient(op, *cotangents)
         for index, grad in enumerate(grads if isinstance(grads, list | tuple) else [grads]):
             if grad is None and moving[index] and is_differentiable(op.inputs[index].dtype):
@@ -195,7 +181,7 @@ def _require_linear(cotangents: Tensors) -> None:
             )
 
 
-def _reach(sources: Sequence[tf.Tensor], stops: frozenset[str]) -> dict[Any, tf.Tensor]:
+def _reach(sources: Sequence[tf.Tensor], stops: frozenset[str]) -> dict[Hashable, tf.Tensor]:
     """The tensors whose values follow the sources continuously, be it through text."""
     reached, pending = {}, list(sources)
     while pending:
@@ -208,10 +194,11 @@ def _reach(sources: Sequence[tf.Tensor], stops: frozenset[str]) -> dict[Any, tf.
 
 
 def _body_sources(
-    op: tf.Operation, reached: dict[Any, tf.Tensor], stops: frozenset[str]
-) -> Iterator[tuple[Any, Tensors]]:
+    op: tf.Operation, reached: dict[Hashable, tf.Tensor], stops: frozenset[str]
+) -> Iterator[tuple[tf.Graph, Tensors]]:
     """Each body of a control-flow op, with those of its inputs that are reached."""
-    for body, operands in bodies(op)[op.type in LOOPS :]:
+    inner = bodies(op)[1:] if op.type in LOOPS else bodies(op)  # nothing flows out of a condition
+    for body, operands in inner:
         positions = {i for i, tensor in enumerate(operands) if tensor.ref() in reached}
         while op.type in LOOPS:
             inside = _reach([body.inputs[i] for i in positions], stops)

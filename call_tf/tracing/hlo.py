@@ -1,6 +1,5 @@
 """Compiling a TensorFlow function to StableHLO."""
 
-import io
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,15 +10,17 @@ from jax.extend.mlir import hlo_to_stablehlo, ir
 from jax.interpreters import mlir
 
 from jax2tf._base.graphs.walk import walk
+from jax2tf._base.types import Shape, Tensors
 
-from ..tracing.replay import replay
+from ..types import Concrete
+from .replay import replay
 
 # XLA's partitioner finds these functions by their names.
 _SIGNIFICANT_NAME = re.compile(r"^main$|xla\.sdy\.|shmap_body")
 _LARGE_CONSTANT_SIZE = 4096
 
 
-def compile_function(concrete: Any, dtypes: Sequence[Any]) -> bytes | None:
+def compile_function(concrete: Concrete, dtypes: Sequence[np.dtype]) -> bytes | None:
     """The function, with its results cast to `dtypes`.
 
     None if XLA lacks one of the ops, or if the shape of a result depends on the data.
@@ -30,7 +31,7 @@ def compile_function(concrete: Any, dtypes: Sequence[Any]) -> bytes | None:
     constants = list(dict.fromkeys(filter(_is_large_constant, walk(concrete.graph))))
     if constants:
 
-        def with_constants(*args: tf.Tensor) -> list[tf.Tensor]:
+        def with_constants(*args: tf.Tensor) -> Tensors:
             given = dict(zip(constants, args[len(specs) :]))
             return cast(replay(concrete, args[: len(specs)], constants=given)[0])
 
@@ -64,12 +65,10 @@ def _bind_last(hlo: bytes, values: Sequence[np.ndarray]) -> bytes:
         main.attributes["function_type"] = ir.TypeAttr.get(signature)
         if "arg_attrs" in main.attributes:
             main.attributes["arg_attrs"] = ir.ArrayAttr.get(list(main.arg_attrs)[:count])
-        output = io.BytesIO()
-        module.operation.write_bytecode(output)
-    return output.getvalue()
+        return mlir.module_to_bytecode(module)
 
 
-def _compile(fn: Callable[..., Any], specs: Sequence[tf.TensorSpec]) -> bytes | None:
+def _compile(fn: Callable[..., Tensors], specs: Sequence[tf.TensorSpec]) -> bytes | None:
     compiled = tf.function(fn, jit_compile=True, autograph=False)
     with tf.init_scope():
         try:
@@ -106,7 +105,7 @@ def main_function(module: ir.Module) -> Any:
     return ir.SymbolTable(module.operation)["main"]
 
 
-def result_shapes(hlo: bytes) -> list[tuple[int, ...]]:
+def result_shapes(hlo: bytes) -> list[Shape]:
     with mlir.make_ir_context():
         module = ir.Module.parse(hlo)
         return [tuple(result.shape) for result in main_function(module).type.results]

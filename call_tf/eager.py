@@ -1,7 +1,6 @@
 """Calls that run the user's Python code on actual values."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import tensorflow as tf
@@ -10,31 +9,22 @@ from jax2tf._base.dtypes import is_differentiable
 from jax2tf._base.errors import ConversionError
 from jax2tf._base.types import Tensors
 
-from ..transforms.derivatives import conjugate
-from .callee import as_array
-from .tape import Tape
-from .transfer import eager_scope, to_array, to_tensor
-
-type FlatCallable = Callable[..., tuple[Tensors, Any]]
+from .state.tape import Tape
+from .tracing.callee import as_array
+from .tracing.transfer import eager_scope, to_array, to_tensor
+from .types import Array
 
 
-def call_eagerly(fn: FlatCallable, arrays: Sequence[Any]) -> tuple[list[jax.Array], Any]:
+def call_eagerly(fn: Callable[..., Tensors], arrays: Sequence[Array]) -> list[jax.Array]:
     with eager_scope():
-        results, tree = fn(*map(to_tensor, arrays))
-        return list(map(to_array, results)), tree
+        return list(map(to_array, fn(*map(to_tensor, arrays))))
 
 
-def call_on_tape(fn: FlatCallable, arrays: Sequence[Any]) -> tuple[list[jax.Array], Any]:
+def call_on_tape(fn: Callable[..., Tensors], arrays: Sequence[Array]) -> list[jax.Array]:
     """One call with reverse derivatives of any order, for a function that can't be traced."""
-    tape: Any = None
-    tree = None
+    tape: Tape | None = None
 
-    def flat_fn(*tensors: tf.Tensor) -> Tensors:
-        nonlocal tree
-        results, tree = fn(*tensors)
-        return results
-
-    def evaluate(order: int, args: Sequence[Any]) -> list[jax.Array]:
+    def evaluate(order: int, args: Sequence[Array]) -> list[jax.Array]:
         nonlocal tape
         if any(isinstance(arg, jax.core.Tracer) for arg in args):
             raise ConversionError(
@@ -44,16 +34,18 @@ def call_on_tape(fn: FlatCallable, arrays: Sequence[Any]) -> tuple[list[jax.Arra
         with eager_scope():
             tensors = [to_tensor(as_array(arg)) for arg in args]
             if tape is None:
-                tape = Tape(flat_fn, tensors, conjugate)
+                tape = Tape(fn, tensors, tf.math.conj)  # JAX's cotangents are the conjugates
             return list(map(to_array, tape.derivative(order, tensors[len(arrays) :])))
 
-    return _derivative(evaluate, 0)(*arrays), tree
+    return _derivative(evaluate, 0)(*arrays)
 
 
-def _derivative(evaluate: Callable[..., list[jax.Array]], order: int) -> Callable[..., Any]:
+def _derivative(
+    evaluate: Callable[..., list[jax.Array]], order: int
+) -> Callable[..., list[jax.Array]]:
     """The derivative of this order, as a function of the arguments and all the cotangents."""
 
-    def backward(args: Sequence[Any], cotangents: Sequence[Any]) -> tuple[Any, ...]:
+    def backward(args: Sequence[Array], cotangents: Sequence[Array]) -> tuple[Array | None, ...]:
         given = filter(_has_derivative, cotangents)
         grads = iter(_derivative(evaluate, order + 1)(*args, *given))
         return tuple(next(grads) if _has_derivative(arg) else None for arg in args)
@@ -63,5 +55,5 @@ def _derivative(evaluate: Callable[..., list[jax.Array]], order: int) -> Callabl
     return call
 
 
-def _has_derivative(value: Any) -> bool:
+def _has_derivative(value: Array) -> bool:
     return is_differentiable(jax.typeof(value).dtype)

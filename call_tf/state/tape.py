@@ -9,7 +9,7 @@ from jax2tf._base.dtypes import is_differentiable
 from jax2tf._base.types import Tensors
 from jax2tf._compat.tensorflow.graphs import resumed
 
-from ..transforms.derivatives import NoDerivativeError
+from ..transforms.tf_gradients import NoDerivativeError
 
 
 def differentiable(tensors: Sequence[tf.Tensor]) -> Tensors:
