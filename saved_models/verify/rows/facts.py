@@ -40,9 +40,27 @@ type Fact = Shared | Rows | Mixed
 SHARED = Shared()
 
 
+class Rules[R](dict[str, R]):
+    """The rule for each op, by its name."""
+
+    def add(self, *names: str) -> Callable[[R], R]:
+        """A decorator that files a rule under these ops. One text may hold several names."""
+
+        def register(rule: R) -> R:
+            self.update(dict.fromkeys(" ".join(names).split(), rule))
+            return rule
+
+        return register
+
+
 def first_mixed(facts: Iterable[Fact]) -> Mixed | None:
     """The fact of a result that is computed from these, if one of them is not proved."""
     return next((Mixed(fact.explain) for fact in facts if isinstance(fact, Mixed)), None)
+
+
+def unless_mixed(fact: Fact, otherwise: Fact) -> Fact:
+    """The fact of a result that is computed from one value: its problem, if it has one."""
+    return first_mixed([fact]) or otherwise
 
 
 def aligned(facts: Sequence[Rows]) -> Rows | None:
@@ -51,6 +69,18 @@ def aligned(facts: Sequence[Rows]) -> Rows | None:
     if len({fact.axis for fact in facts}) != 1 or len(runs) > 1:
         return None
     return Rows(facts[0].axis, runs.pop() if runs else None)
+
+
+def moved(facts: Sequence[Fact], place: Callable[[int, int], int | None]) -> Rows | None:
+    """The results' layout, if `place(operand, axis)` takes the rows of all operands to one axis."""
+    results = []
+    for operand, fact in enumerate(facts):
+        if isinstance(fact, Rows):
+            axis = place(operand, fact.axis)
+            if axis is None:
+                return None
+            results.append(Rows(axis, fact.run))
+    return aligned(results)
 
 
 def either(facts: Sequence[Fact], otherwise: Mixed) -> Fact:

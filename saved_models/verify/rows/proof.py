@@ -14,8 +14,9 @@ from jax2tf._compat.jax.jaxprs import dimension_variables
 
 from ...capture.traced_signature import TracedSignature
 from ..examples import batched_inputs
-from . import jax_program, tf_graph
-from .facts import SHARED, Fact, Mixed, Rows, first_mixed
+from .facts import SHARED, Fact, Mixed, Rows, first_mixed, unless_mixed
+from .in_jax import program as jax_program
+from .in_tf import graph as tf_graph
 
 
 def batch_size(function: TracedSignature) -> Any:
@@ -63,7 +64,7 @@ def mixing_in_program(function: TracedSignature) -> str | None:
     with function.dtypes():
         results = traced.split(jax_program.follow(traced.jaxpr, facts, batch))[0]
     # The shapes show that the batch leads each of them.
-    facts = [first_mixed([fact]) or Rows(0) for fact in results]
+    facts = [unless_mixed(fact, Rows(0)) for fact in results]
     if function.postprocess:
         facts = tf_graph.follow(function.postprocess.graph, facts, "postprocess")
     for name, fact in zip(function.outputs, facts, strict=True):

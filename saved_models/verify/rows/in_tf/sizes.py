@@ -1,15 +1,13 @@
 """Following the batch size through TensorFlow's shape arithmetic, to the ops that take a shape."""
 
 import dataclasses
-import math
 
 import tensorflow as tf
 
-from .facts import READS_SIZE, SHARED, Fact, Rows
-from .tf_facts import BatchSize, Rule, Step, registrar
+from ..facts import READS_SIZE, SHARED, Fact, Rows, Rules
+from .step import BatchSize, Rule, Step
 
-RULES: dict[str, Rule] = {}
-_rule = registrar(RULES)
+RULES = Rules[Rule]()
 
 
 def _index(fact: Fact) -> int | None:
@@ -17,11 +15,7 @@ def _index(fact: Fact) -> int | None:
     return fact.index if isinstance(fact, BatchSize) else None
 
 
-def _product(shape: tf.TensorShape) -> int | None:
-    return math.prod(shape.as_list()) if shape.is_fully_defined() else None
-
-
-@_rule("Shape")
+@RULES.add("Shape")
 def _shape(step: Step) -> Fact | None:
     rows = step.facts[0]
     if isinstance(rows, Rows) and rows.run == 1:
@@ -29,30 +23,30 @@ def _shape(step: Step) -> Fact | None:
     return None
 
 
-@_rule("Size")
+@RULES.add("Size")
 def _size(step: Step) -> Fact | None:
     if step.facts[0] == Rows(0) and step.rank() == 1:
         return BatchSize(step.mixed(READS_SIZE).explain)
     return step.mixed(READS_SIZE) if isinstance(step.facts[0], Rows) else None
 
 
-@_rule("Rank")
+@RULES.add("Rank")
 def _rank(step: Step) -> Fact | None:
     return SHARED if isinstance(step.facts[0], Rows) else None
 
 
-@_rule("Cast")
+@RULES.add("Cast")
 def _cast(step: Step) -> Fact | None:
     is_exact = step.op.outputs[0].dtype in (tf.int32, tf.int64)
     return step.facts[0] if is_exact and isinstance(step.facts[0], BatchSize) else None
 
 
-@_rule("StridedSlice")
+@RULES.add("StridedSlice")
 def _entries(step: Step) -> Fact | None:
     sizes, op = step.facts[0], step.op
     if not isinstance(sizes, BatchSize) or sizes.index is None:
         return None
-    bounds, length = [step.constant(i) for i in (1, 2, 3)], _product(op.inputs[0].shape)
+    bounds, length = [step.constant(i) for i in (1, 2, 3)], op.inputs[0].shape.num_elements()
     if length is None or op.get_attr("ellipsis_mask") or op.get_attr("new_axis_mask"):
         return None
     if any(bound in (None, [None]) for bound in bounds):
@@ -68,7 +62,7 @@ def _entries(step: Step) -> Fact | None:
     return dataclasses.replace(sizes, index=kept.index(sizes.index))
 
 
-@_rule("Unpack")
+@RULES.add("Unpack")
 def _unstack(step: Step) -> list[Fact] | None:
     sizes = step.facts[0]
     if not isinstance(sizes, BatchSize):
@@ -77,7 +71,7 @@ def _unstack(step: Step) -> list[Fact] | None:
     return [size if i == sizes.index else SHARED for i in range(len(step.op.outputs))]
 
 
-@_rule("GatherV2")
+@RULES.add("GatherV2")
 def _pick(step: Step) -> Fact | None:
     sizes, picked = step.facts[0], step.axes(1, 0)
     if not isinstance(sizes, BatchSize) or picked is None or step.rank(1) != 1:
@@ -88,14 +82,14 @@ def _pick(step: Step) -> Fact | None:
     return dataclasses.replace(sizes, index=picked.index(sizes.index)) if is_once else None
 
 
-@_rule("Slice")
+@RULES.add("Slice")
 def _crop(step: Step) -> Fact | None:
     rows, axis = step.facts[0], _index(step.facts[2])
     # No other start leaves room for all rows.
     return rows if axis is not None and rows == Rows(axis) and step.facts[1] == SHARED else None
 
 
-@_rule("Pack ConcatV2")
+@RULES.add("Pack ConcatV2")
 def _join(step: Step) -> Fact | None:
     found = [(i, fact) for i, fact in enumerate(step.facts) if fact != SHARED]
     position, sizes = found[0]
@@ -109,13 +103,13 @@ def _join(step: Step) -> Fact | None:
     return dataclasses.replace(sizes, index=sum(lengths) + sizes.index)
 
 
-@_rule("Fill")
+@RULES.add("Fill")
 def _fill(step: Step) -> Fact | None:
     axis = _index(step.facts[0])
     return Rows(axis) if axis is not None and step.facts[1] == SHARED else None
 
 
-@_rule("BroadcastTo Tile")
+@RULES.add("BroadcastTo Tile")
 def _spread(step: Step) -> Fact | None:
     fact, axis = step.facts[0], _index(step.facts[1])
     shape, rank = step.op.inputs[0].shape, step.op.outputs[0].shape.rank
@@ -127,7 +121,7 @@ def _spread(step: Step) -> Fact | None:
     return Rows(axis) if step.op.type == "BroadcastTo" and fact == Rows(own) else None
 
 
-@_rule("Reshape")
+@RULES.add("Reshape")
 def _reshape(step: Step) -> Fact | None:
     """Rows stay apart if as much precedes their axis as before, and each fills whole entries."""
     rows, target = step.facts
@@ -141,11 +135,11 @@ def _reshape(step: Step) -> Fact | None:
         if sizes.count(None) != 1 or (target == SHARED and None in step.constant(1)):
             return None
         axis, after = sizes.index(None), tf.TensorShape(sizes)
-        row, entry = _product(before[rows.axis + 1 :]), _product(after[axis + 1 :])
+        row, entry = before[rows.axis + 1 :].num_elements(), after[axis + 1 :].num_elements()
         if not row or not entry or rows.run * row % entry:
             return None
         run = rows.run * row // entry
     if axis == rows.axis == 0:
         return Rows(0, run)
-    leading = _product(before[: rows.axis])
-    return Rows(axis, run) if leading and leading == _product(after[:axis]) else None
+    leading = before[: rows.axis].num_elements()
+    return Rows(axis, run) if leading and leading == after[:axis].num_elements() else None

@@ -10,7 +10,7 @@ from jax2tf._base.jaxprs import equations
 from jax2tf._compat.jax.jaxprs import dimension_variables
 from jax2tf.primitives.ir.graph import Node, Value
 
-from .facts import Rows
+from ..facts import Rows
 
 
 class Batch:
@@ -19,7 +19,7 @@ class Batch:
     def __init__(self, size: Any) -> None:
         self.size, self._name = size, str(size)
 
-    def is_in(self, thing: Any) -> bool:
+    def is_in(self, thing: object) -> bool:
         """Whether a size, or any size in a tuple or a jaxpr, depends on this one."""
         if isinstance(thing, tuple | list):
             return any(map(self.is_in, thing))
@@ -43,7 +43,8 @@ class Batch:
         """Whether the value's shape is that of whole rows in this layout."""
         if self.axes(value) != [rows.axis]:
             return False
-        size, run = value.shape[rows.axis], 1 if rows.run is None else rows.run
+        size = value.shape[rows.axis]
+        run = 1 if rows.run is None else rows.run
         if run == 1 and size == self.size:
             return True
         return self.quotient(size, self.size * run) is not None
@@ -60,7 +61,8 @@ def reshaped(node: Node, rows: Rows, batch: Batch) -> Rows | None:
     after = math.prod(node.output.shape[axis + 1 :])
     if before == after and size == node.output.shape[axis]:
         return Rows(axis, rows.run)
-    for run in [batch.quotient(size, batch.size), 1] if rows.run is None else [rows.run]:
+    runs = [batch.quotient(size, batch.size), 1] if rows.run is None else [rows.run]
+    for run in runs:
         new_run = batch.quotient(run * before, after)
         if new_run is not None and batch.fits(node.output, Rows(axis, new_run)):
             return Rows(axis, new_run)

@@ -1,21 +1,35 @@
 """Carrying facts about rows through a TensorFlow graph, with its calls, loops and branches."""
 
+import functools
 from collections.abc import Sequence
-from typing import Any
+
+import tensorflow as tf
 
 from jax2tf._base.graphs.effects import Kind, kind
 from jax2tf._base.graphs.walk import BRANCHES, CALLS, LOOPS, bodies, walk
 
-from . import tf_axes, tf_map, tf_ragged, tf_sizes
-from .facts import SHARED, UNKNOWN, Fact, Rows, aligned, either, first_mixed, settled
-from .tf_facts import Step
+from ..facts import (
+    SHARED,
+    UNKNOWN,
+    Fact,
+    Rows,
+    either,
+    first_mixed,
+    moved,
+    settled,
+    unless_mixed,
+)
+from . import axes, map_fn, ragged, sizes
+from .step import Step
 
-_SPECIAL_RULES = (tf_sizes.RULES, tf_ragged.RULES, tf_map.RULES)
+_SPECIAL_RULES = (sizes.RULES, ragged.RULES, map_fn.RULES)
 _READS = ("ReadVariableOp", "ResourceGather", "ResourceGatherNd", "ReadFile")
 _WITHOUT_INFLUENCE = ("Assert", "PrintV2")
 
 
-def follow(concrete: Any, facts: Sequence[Fact], role: str) -> list[Fact]:
+def follow(
+    concrete: tf.types.experimental.ConcreteFunction, facts: Sequence[Fact], role: str
+) -> list[Fact]:
     """The facts of a concrete function's results. What it captures is shared."""
     graph = concrete.graph
     results = len(concrete.structured_outputs)
@@ -27,13 +41,13 @@ def follow(concrete: Any, facts: Sequence[Fact], role: str) -> list[Fact]:
     return _run(graph, [*facts, *captured], role)[:results]
 
 
-def _keeps_state(op: Any) -> bool:
+def _keeps_state(op: tf.Operation) -> bool:
     if op.type.startswith(("TensorArray", "Stack")):
         return True
     return kind(op) in (Kind.VARIABLE, Kind.OPAQUE)
 
 
-def _run(graph: Any, facts: Sequence[Fact], role: str) -> list[Fact]:
+def _run(graph: tf.Graph, facts: Sequence[Fact], role: str) -> list[Fact]:
     known = {tensor.name: fact for tensor, fact in zip(graph.inputs, facts, strict=True)}
     for op in graph.get_operations():
         if op.outputs and op.outputs[0].name not in known:
@@ -64,40 +78,29 @@ def _results(step: Step) -> Fact | list[Fact]:
     for rules in _SPECIAL_RULES:
         if op.type in rules and (results := rules[op.type](step)):
             return results
-    return first_mixed(step.facts) or _moved(step)
-
-
-def _moved(step: Step) -> Fact:
-    """The results of operands that are shared or hold rows."""
-    rule = tf_axes.RULES.get(step.op.type)
-    if rule is None:
+    if mixed := first_mixed(step.facts):
+        return mixed
+    if op.type not in axes.RULES:
         return step.mixed(UNKNOWN)
-    moved = []
-    for operand, fact in enumerate(step.facts):
-        if isinstance(fact, Rows):
-            axis = rule(step, operand, fact.axis)
-            if axis is None:
-                return step.mixed()
-            moved.append(Rows(axis, fact.run))
-    return aligned(moved) or step.mixed()
+    return moved(step.facts, functools.partial(axes.RULES[op.type], step)) or step.mixed()
 
 
 def _branch(step: Step) -> Fact | list[Fact]:
     if step.facts[0] != SHARED:
-        return step.unproved()
+        return first_mixed(step.facts) or step.mixed()
     branches = [_run(body, step.facts[1:], step.role) for body, _ in bodies(step.op)]
     return [either(facts, step.mixed()) for facts in zip(*branches)]
 
 
 def _loop(step: Step) -> list[Fact]:
     (condition, _), (body, _) = bodies(step.op)
-    if facts := tf_map.facts_in_step(step, condition, body):
-        return tf_map.facts_after(step, _run(body, facts, step.role))
+    if facts := map_fn.facts_in_step(step, condition, body):
+        return map_fn.facts_after(step, _run(body, facts, step.role))
 
     def advance(carry: Sequence[Fact]) -> list[Fact]:
         (goes_on,) = _run(condition, carry, step.role)
         if goes_on == SHARED:
             return _run(body, carry, step.role)
-        return [first_mixed([goes_on]) or step.mixed()] * len(carry)
+        return [unless_mixed(goes_on, step.mixed())] * len(carry)
 
     return settled(step.facts, advance, step.mixed())

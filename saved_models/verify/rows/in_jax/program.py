@@ -1,15 +1,17 @@
 """Carrying facts about rows through a jaxpr, with its loops and branches."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
+
+from jax.extend import core
 
 from jax2tf._compat.jax.high_level import expanded
 from jax2tf._compat.jax.jaxprs import source_line
 from jax2tf.primitives.ir.graph import Graph, Node, Value, from_jaxpr
 
-from . import jax_row_numbers, tf_graph
-from .facts import (
+from ..facts import (
     COMBINES,
     READS_POSITION,
     READS_SIZE,
@@ -21,10 +23,14 @@ from .facts import (
     aligned,
     either,
     first_mixed,
+    moved,
     settled,
+    unless_mixed,
 )
-from .jax_axes import RULES
-from .jax_layouts import Batch, regrouped, reshaped
+from ..in_tf import graph as tf_graph
+from . import row_numbers
+from .axes import RULES
+from .layouts import Batch, regrouped, reshaped
 
 # These parameters only spell out the results' shapes, which are checked.
 _SHAPES = ("shape", "new_sizes", "sizes", "slice_sizes", "limit_indices")
@@ -32,7 +38,7 @@ _REGROUP = {"concatenate": "dimension", "split": "axis"}
 _FIRST_START = {"dynamic_slice": 1, "dynamic_update_slice": 2}
 
 
-def follow(jaxpr: Any, facts: Sequence[Fact], batch_size: Any) -> list[Fact]:
+def follow(jaxpr: core.Jaxpr, facts: Sequence[Fact], batch_size: Any) -> list[Fact]:
     """The facts of a jaxpr's results, given those of its arguments."""
     return _Proof(Batch(batch_size)).run(from_jaxpr(expanded(jaxpr)), facts)
 
@@ -91,7 +97,7 @@ class _Proof:
             # A slice of the whole axis is moved to its start, whatever the index.
             facts[_FIRST_START[node.op] + facts[0].axis] = SHARED
         if mixed := first_mixed(facts):
-            return jax_row_numbers.simplified(node, self._fact, batch) or mixed
+            return row_numbers.simplified(node, self._fact, batch) or mixed
         rows = [(i, fact) for i, fact in enumerate(facts) if isinstance(fact, Rows)]
         if not rows:
             return self._without_rows(node)
@@ -99,13 +105,7 @@ class _Proof:
             return reshaped(node, rows[0][1], batch) or _mixed(node, COMBINES)
         if node.op not in RULES:
             return _mixed(node, UNKNOWN)
-        moved = []
-        for operand, fact in rows:
-            axis = RULES[node.op](node, operand, fact.axis)
-            if axis is None:
-                return _mixed(node, COMBINES)
-            moved.append(Rows(axis, fact.run))
-        if not (result := aligned(moved)):
+        if not (result := moved(facts, functools.partial(RULES[node.op], node))):
             return _mixed(node, COMBINES)
         if node.op in _REGROUP and node.params[_REGROUP[node.op]] == result.axis:
             return regrouped(node, result, batch) or _mixed(node, COMBINES)
@@ -131,8 +131,8 @@ class _Proof:
             return Rows(axis, None)
         mixed = _mixed(node, READS_POSITION)
         is_numbering = len(axes) == 1 and node.output.shape[axis] == self._batch.size
-        if is_numbering and jax_row_numbers.holds_any_row_number(node.output):
-            return jax_row_numbers.RowNumbers(mixed.explain, axis)
+        if is_numbering and row_numbers.holds_any_row_number(node.output):
+            return row_numbers.RowNumbers(mixed.explain, axis)
         return mixed
 
     def _cond(self, node: Node, index: Fact) -> list[Fact]:
@@ -150,7 +150,7 @@ class _Proof:
             if goes_on == SHARED:
                 return results
             # Under `jax.vmap` there is a condition for each row, and a finished row stays as it is.
-            return [either([first_mixed([goes_on]) or goes_on, x], unproved) for x in results]
+            return [either([unless_mixed(goes_on, goes_on), x], unproved) for x in results]
 
         return settled(facts, step, unproved)
 
@@ -169,15 +169,13 @@ class _Proof:
     def _map(self, node: Node, facts: list[Fact]) -> list[Fact]:
         """A scan over the batch. In one step, that step's row is as good as shared."""
         (body,), carried = node.bodies, node.params["carried"]
-        unproved, scanned = (
-            _mixed(node, "carries a value from one row to the next"),
-            facts[carried:],
-        )
+        carry: list[Fact] = [_mixed(node, "carries a value from one row to the next")] * carried
+        scanned = facts[carried:]
         rows = aligned([Rows(0, None), *(fact for fact in scanned if isinstance(fact, Rows))])
-        slices = [first_mixed([fact]) or SHARED for fact in scanned]
-        stacked = self.run(body, [*[unproved] * carried, *slices])[carried:]
-        results = [rows if rows and fact == SHARED else first_mixed([fact]) for fact in stacked]
-        return [*[unproved] * carried, *(fact or _mixed(node, COMBINES) for fact in results)]
+        slices = [unless_mixed(fact, SHARED) for fact in scanned]
+        stacked = self.run(body, [*carry, *slices])[carried:]
+        mixed = _mixed(node, COMBINES)
+        return carry + [rows if rows and x == SHARED else unless_mixed(x, mixed) for x in stacked]
 
     def _linear_solve(self, node: Node, facts: list[Fact]) -> list[Fact]:
         """Only `solve` runs. The other functions, whose constants come too, are for derivatives."""
@@ -190,7 +188,7 @@ class _Proof:
         operands: list[Fact] = []
         for value, fact in zip(node.inputs, facts):
             if not isinstance(fact, Rows):
-                operands.append(first_mixed([fact]) or SHARED)
+                operands.append(unless_mixed(fact, SHARED))
             elif value.shape[fact.axis] == self._batch.size:
                 operands.append(Rows(fact.axis))
             else:
@@ -201,4 +199,4 @@ class _Proof:
 def _shifted(fact: Fact, axes: int) -> Fact:
     if isinstance(fact, Rows):
         return dataclasses.replace(fact, axis=fact.axis + axes)
-    return first_mixed([fact]) or SHARED
+    return unless_mixed(fact, SHARED)

@@ -2,20 +2,21 @@
 
 import dataclasses
 
-from .facts import SHARED, Fact, Mixed, Rows
-from .tf_axes import ELEMENTWISE
-from .tf_facts import BatchSize, Ragged, Rule, Step, registrar
+from ..facts import SHARED, Fact, Mixed, Rows, Rules
+from .axes import ELEMENTWISE
+from .step import BatchSize, Ragged, Rule, Step
 
-RULES: dict[str, Rule] = {}
-_rule = registrar(RULES)
+RULES = Rules[Rule]()
 
-_UNEVEN = "gives rows of different lengths"
-_WIDTH = "pads to the longest row of the batch, unless it is given a width"
+_SPARSE = ("indices", "values", "shape")
 
 
 def _parts(step: Step, *names: str) -> list[Fact]:
     source = object()  # not the op, which a function that is called twice runs on other rows
-    return [Ragged(step.mixed(_UNEVEN).explain, source, name) for name in names]
+    return [
+        Ragged(step.mixed("gives rows of different lengths").explain, source, name)
+        for name in names
+    ]
 
 
 def _takes_vector_of_rows(step: Step) -> bool:
@@ -23,24 +24,18 @@ def _takes_vector_of_rows(step: Step) -> bool:
     return is_vector and all(fact == SHARED for fact in step.facts[1:])
 
 
-@_rule("StringSplit StringSplitV2")
+@RULES.add("StringSplit StringSplitV2 UnicodeDecode")
 def _split(step: Step) -> list[Fact] | None:
-    if not _takes_vector_of_rows(step):
-        return None
-    return _parts(step, "indices", "values", "shape")
+    parts = ("splits", "values") if step.op.type == "UnicodeDecode" else _SPARSE
+    return _parts(step, *parts) if _takes_vector_of_rows(step) else None
 
 
-@_rule("UnicodeDecode")
-def _decode(step: Step) -> list[Fact] | None:
-    return _parts(step, "splits", "values") if _takes_vector_of_rows(step) else None
-
-
-@_rule("ParseExampleV2")
+@RULES.add("ParseExampleV2")
 def _parse(step: Step) -> list[Fact] | None:
     op = step.op
     if not _takes_vector_of_rows(step):
         return None
-    sparse = [_parts(step, "indices", "values", "shape") for _ in op.get_attr("sparse_types")]
+    sparse = [_parts(step, *_SPARSE) for _ in op.get_attr("sparse_types")]
     ragged = [_parts(step, "values", "splits") for _ in op.get_attr("ragged_value_types")]
     facts = [fact for parts in zip(*sparse) for fact in parts]
     for shape in op.get_attr("dense_shapes"):
@@ -49,7 +44,7 @@ def _parse(step: Step) -> list[Fact] | None:
     return [*facts, *(fact for parts in zip(*ragged) for fact in parts)]
 
 
-@_rule(f"{ELEMENTWISE} LookupTableFindV2")
+@RULES.add(f"{ELEMENTWISE} LookupTableFindV2")
 def _each_value(step: Step) -> Fact | None:
     varying = {fact for i, fact in enumerate(step.facts) if fact != SHARED or step.rank(i) != 0}
     if step.op.type == "LookupTableFindV2" and step.facts[0] == SHARED and step.rank(2) == 0:
@@ -60,7 +55,7 @@ def _each_value(step: Step) -> Fact | None:
     return fact if fact.part == "values" or is_same else None
 
 
-@_rule("StridedSlice")
+@RULES.add("StridedSlice")
 def _partition(step: Step) -> Fact | None:
     """`indices[:, 0]` names each value's row, and `shape[0]` counts the rows."""
     fact = step.facts[0]
@@ -76,7 +71,7 @@ def _partition(step: Step) -> Fact | None:
     return None
 
 
-@_rule("RaggedTensorToTensor")
+@RULES.add("RaggedTensorToTensor")
 def _to_dense(step: Step) -> Fact | None:
     target, values, default, *partition = step.facts
     if not isinstance(values, Ragged) or values.part != "values" or default != SHARED:
@@ -90,5 +85,5 @@ def _to_dense(step: Step) -> Fact | None:
         return None
     sizes = step.constant(0)
     if not isinstance(sizes, list) or len(sizes) != 2 or sizes[1] is None or sizes[1] < 0:
-        return step.mixed(_WIDTH)
+        return step.mixed("pads to the longest row of the batch, unless it is given a width")
     return Rows(0) if sizes[0] == -1 or target == BatchSize(values.explain, 0) else None

@@ -9,11 +9,10 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from .facts import SHARED, Rows
-from .tf_facts import Step, registrar
+from ..facts import SHARED, Rows, Rules
+from .step import Step
 
-RULES: dict[str, Callable[[Step, int, int], int | None]] = {}
-_rule = registrar(RULES)
+RULES = Rules[Callable[[Step, int, int], int | None]]()
 
 ELEMENTWISE = """
 Abs Acos Acosh Add AddN AddV2 Angle ApproximateEqual AsString Asin Asinh Atan Atan2 Atanh BitwiseAnd
@@ -28,6 +27,13 @@ StaticRegexReplace StopGradient StringJoin StringLength StringLower StringStrip 
 StringToHashBucketFast StringToHashBucketStrong StringToNumber StringUpper Sub Substr Tan Tanh
 TruncateDiv TruncateMod UnicodeScript UnicodeTranscode Xdivy Xlog1py Xlogy ZerosLike
 """
+# The operand that may hold rows, and the number of its last axes that the op works on.
+_WORK_ON_LAST_AXES = {
+    **dict.fromkeys(("Softmax", "LogSoftmax", "TopKV2", "NthElement", "BiasAdd"), (0, 1)),
+    **dict.fromkeys(("RGBToHSV", "HSVToRGB", "RFFT", "IRFFT", "FFT", "IFFT"), (0, 1)),
+    **dict.fromkeys(("AdjustContrastv2", "AdjustHue", "AdjustSaturation", "Conv2D"), (0, 3)),
+    "GatherNd": (1, 1),
+}
 
 
 def _is_spread(step: Step, operand: int, from_end: int) -> bool:
@@ -36,7 +42,7 @@ def _is_spread(step: Step, operand: int, from_end: int) -> bool:
     return shape.rank is not None and (shape.rank < from_end or shape[-from_end] == 1)
 
 
-@_rule(ELEMENTWISE)
+@RULES.add(ELEMENTWISE)
 def _elementwise(step: Step, operand: int, axis: int) -> int | None:
     ranks = [tensor.shape.rank for tensor in step.op.inputs]
     if all(rank == 0 for i, rank in enumerate(ranks) if i != operand):
@@ -48,18 +54,18 @@ def _elementwise(step: Step, operand: int, axis: int) -> int | None:
     return max(ranks) - from_end if all(_is_spread(step, i, from_end) for i in shared) else None
 
 
-@_rule("Select")
+@RULES.add("Select")
 def _select(step: Step, operand: int, axis: int) -> int | None:
     is_lined_up = step.rank() == 0 or step.facts[0] != SHARED
     return axis if is_lined_up and SHARED not in step.facts[1:] else None
 
 
-@_rule("DecodePaddedRaw DecodeCSV Bitcast")
+@RULES.add("DecodePaddedRaw DecodeCSV Bitcast")
 def _each_element(step: Step, operand: int, axis: int) -> int | None:
     return axis if operand == 0 and axis < (step.op.outputs[0].shape.rank or 0) else None
 
 
-@_rule("DecodeRaw")
+@RULES.add("DecodeRaw")
 def _decode_raw(step: Step, operand: int, axis: int) -> int | None:
     return axis if has_fixed_rows(step.op.outputs[0]) else None
 
@@ -75,36 +81,32 @@ def has_fixed_rows(tensor: tf.Tensor) -> bool:
     )
 
 
-@_rule("LookupTableFindV2")
+@RULES.add("LookupTableFindV2")
 def _lookup(step: Step, operand: int, axis: int) -> int | None:
     return axis if operand == 1 and step.rank(2) == 0 else None
 
 
-@_rule("Softmax LogSoftmax TopKV2 NthElement BiasAdd RGBToHSV HSVToRGB RFFT IRFFT FFT IFFT")
-def _last_axis(step: Step, operand: int, axis: int) -> int | None:
+@RULES.add(*_WORK_ON_LAST_AXES)
+def _leading_axes(step: Step, operand: int, axis: int) -> int | None:
     if step.op.type == "BiasAdd" and step.op.get_attr("data_format") != b"NHWC":
         return _images(step, operand, axis)
-    return axis if operand == 0 and axis < (step.rank() or 0) - 1 else None
+    data, count = _WORK_ON_LAST_AXES[step.op.type]
+    return axis if operand == data and axis < (step.rank(data) or 0) - count else None
 
 
-@_rule("ResizeBilinear ResizeBicubic ResizeArea ResizeNearestNeighbor ScaleAndTranslate")
-@_rule("DepthwiseConv2dNative DepthToSpace SpaceToDepth LRN ExtractImagePatches")
+@RULES.add("ResizeBilinear ResizeBicubic ResizeArea ResizeNearestNeighbor ScaleAndTranslate")
+@RULES.add("DepthwiseConv2dNative DepthToSpace SpaceToDepth LRN ExtractImagePatches")
 def _images(step: Step, operand: int, axis: int) -> int | None:
     return 0 if operand == axis == 0 else None
 
 
-@_rule("AdjustContrastv2 AdjustHue AdjustSaturation Conv2D")
-def _last_three_axes(step: Step, operand: int, axis: int) -> int | None:
-    return axis if operand == 0 and axis < (step.rank() or 0) - 3 else None
-
-
-@_rule("MaxPool AvgPool MaxPool3D AvgPool3D")
+@RULES.add("MaxPool AvgPool MaxPool3D AvgPool3D")
 def _pool(step: Step, operand: int, axis: int) -> int | None:
     is_single = step.op.get_attr("ksize")[0] == step.op.get_attr("strides")[0] == 1
     return _images(step, operand, axis) if is_single else None
 
 
-@_rule("Sum Mean Prod Max Min All Any EuclideanNorm ReduceJoin ArgMax ArgMin")
+@RULES.add("Sum Mean Prod Max Min All Any EuclideanNorm ReduceJoin ArgMax ArgMin")
 def _reduce(step: Step, operand: int, axis: int) -> int | None:
     reduced = step.axes(1, step.rank())
     if operand != 0 or reduced is None or axis in reduced:
@@ -114,19 +116,19 @@ def _reduce(step: Step, operand: int, axis: int) -> int | None:
     return axis - len({other for other in reduced if other < axis})
 
 
-@_rule("Cumsum Cumprod CumulativeLogsumexp ReverseV2 Roll SplitV")
+@RULES.add("Cumsum Cumprod CumulativeLogsumexp ReverseV2 Roll SplitV")
 def _along(step: Step, operand: int, axis: int) -> int | None:
     axes = step.axes(len(step.facts) - 1, step.rank())
     return axis if operand == 0 and axes is not None and axis not in axes else None
 
 
-@_rule("Split")
+@RULES.add("Split")
 def _split(step: Step, operand: int, axis: int) -> int | None:
     axes = step.axes(0, step.rank(1))
     return axis if axes is not None and axis not in axes else None
 
 
-@_rule("ConcatV2")
+@RULES.add("ConcatV2")
 def _concatenate(step: Step, operand: int, axis: int) -> int | None:
     axes = step.axes(len(step.facts) - 1, step.op.outputs[0].shape.rank)
     return axis if axes and axis not in axes and SHARED not in step.facts[:-1] else None
@@ -139,23 +141,23 @@ def _beside_new_axis(step: Step, axis: int, new: int | None) -> int | None:
     return axis + 1 if new % rank <= axis else axis
 
 
-@_rule("Pack")
+@RULES.add("Pack")
 def _stack(step: Step, operand: int, axis: int) -> int | None:
     return None if SHARED in step.facts else _beside_new_axis(step, axis, step.op.get_attr("axis"))
 
 
-@_rule("ExpandDims")
+@RULES.add("ExpandDims")
 def _expand(step: Step, operand: int, axis: int) -> int | None:
     axes = step.axes(1, step.op.outputs[0].shape.rank)
     return _beside_new_axis(step, axis, axes[0]) if axes and operand == 0 else None
 
 
-@_rule("OneHot")
+@RULES.add("OneHot")
 def _one_hot(step: Step, operand: int, axis: int) -> int | None:
     return _beside_new_axis(step, axis, step.op.get_attr("axis")) if operand == 0 else None
 
 
-@_rule("Squeeze Unpack")
+@RULES.add("Squeeze Unpack")
 def _remove(step: Step, operand: int, axis: int) -> int | None:
     op, rank = step.op, step.rank()
     named = op.get_attr("squeeze_dims") if op.type == "Squeeze" else [op.get_attr("axis")]
@@ -165,7 +167,7 @@ def _remove(step: Step, operand: int, axis: int) -> int | None:
     return None if axis in removed else axis - len({other for other in removed if other < axis})
 
 
-@_rule("Transpose")
+@RULES.add("Transpose")
 def _transpose(step: Step, operand: int, axis: int) -> int | None:
     order = step.axes(1, step.rank())
     return order.index(axis) if order and operand == 0 else None
@@ -176,23 +178,23 @@ def _entry(step: Step, operand: int, axis: int) -> object:
     return entries[axis] if isinstance(entries, list) else None
 
 
-@_rule("Pad PadV2 MirrorPad")
+@RULES.add("Pad PadV2 MirrorPad")
 def _pad(step: Step, operand: int, axis: int) -> int | None:
     return axis if operand == 0 and _entry(step, 1, axis) == [0, 0] else None
 
 
-@_rule("Tile")
+@RULES.add("Tile")
 def _tile(step: Step, operand: int, axis: int) -> int | None:
     return axis if operand == 0 and _entry(step, 1, axis) == 1 else None
 
 
-@_rule("Slice")
+@RULES.add("Slice")
 def _slice(step: Step, operand: int, axis: int) -> int | None:
     is_whole = operand == 0 and _entry(step, 1, axis) == 0 and _entry(step, 2, axis) == -1
     return axis if is_whole else None
 
 
-@_rule("StridedSlice")
+@RULES.add("StridedSlice")
 def _strided_slice(step: Step, operand: int, axis: int) -> int | None:
     rank, strides = step.rank(), step.constant(3)
     if operand != 0 or rank is None or strides is None:
@@ -218,7 +220,7 @@ def _strided_slice(step: Step, operand: int, axis: int) -> int | None:
     return result + axis - source
 
 
-@_rule("GatherV2 ResourceGather")
+@RULES.add("GatherV2 ResourceGather")
 def _gather(step: Step, operand: int, axis: int) -> int | None:
     paired, rank = step.op.get_attr("batch_dims"), step.rank(1)
     along = step.axes(2, step.rank()) if step.op.type == "GatherV2" else [paired]
@@ -235,12 +237,7 @@ def _gather(step: Step, operand: int, axis: int) -> int | None:
     return axis if axis < along[0] else axis + rank - paired - 1
 
 
-@_rule("GatherNd")
-def _gather_nd(step: Step, operand: int, axis: int) -> int | None:
-    return axis if operand == 1 and axis < (step.rank(1) or 0) - 1 else None
-
-
-@_rule("MatMul BatchMatMulV2 BatchMatMulV3")
+@RULES.add("MatMul BatchMatMulV2 BatchMatMulV3")
 def _product(step: Step, operand: int, axis: int) -> int | None:
     rank, result = step.rank(operand), step.op.outputs[0].shape.rank
     if rank is None or result is None:
@@ -252,7 +249,7 @@ def _product(step: Step, operand: int, axis: int) -> int | None:
     return result - 2 + operand if axis == rank - 2 + free else None
 
 
-@_rule("Einsum")
+@RULES.add("Einsum")
 def _einsum(step: Step, operand: int, axis: int) -> int | None:
     left, _, result = step.op.get_attr("equation").decode().partition("->")
     terms = left.split(",")

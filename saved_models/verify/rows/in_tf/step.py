@@ -8,10 +8,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from .facts import COMBINES, Fact, Mixed, first_mixed
-from .tf_constants import known_entries
+from ..facts import COMBINES, Fact, Mixed
+from .constants import known_entries
 
-_NOT_THE_USERS = (sysconfig.get_path("purelib"), str(Path(__file__).parents[2]), "<frozen")
+_NOT_THE_USERS = (sysconfig.get_path("purelib"), str(Path(__file__).parents[3]), "<frozen")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,10 +40,6 @@ class Step:
     def mixed(self, problem: str = COMBINES) -> Mixed:
         return Mixed(lambda: f"{self.op.type} in {self.role}{_source_line(self.op)} {problem}")
 
-    def unproved(self) -> Mixed:
-        """The first operand's problem, or else this op's."""
-        return first_mixed(self.facts) or self.mixed()
-
     def rank(self, operand: int = 0) -> int | None:
         return self.op.inputs[operand].shape.rank
 
@@ -63,19 +59,6 @@ class Step:
 
 # The fact of all of an op's results, or one for each; None if the rule proves nothing.
 type Rule = Callable[[Step], Fact | list[Fact] | None]
-
-
-def registrar[R](rules: dict[str, R]) -> Callable[[str], Callable[[R], R]]:
-    """A decorator that files a rule under each op in a text."""
-
-    def for_ops(names: str) -> Callable[[R], R]:
-        def register(rule: R) -> R:
-            rules.update(dict.fromkeys(names.split(), rule))
-            return rule
-
-        return register
-
-    return for_ops
 
 
 def _source_line(op: tf.Operation) -> str:

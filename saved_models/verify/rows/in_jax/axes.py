@@ -6,13 +6,14 @@ which is all that `slice`, `tile` and the windows of `gather` need.
 """
 
 from collections.abc import Callable, Iterable
-from typing import Any
 
 from jax2tf.primitives.ir.graph import Node
 
+from ..facts import Rules
+
 type Rule = Callable[[Node, int, int], int | None]
 
-RULES: dict[str, Rule] = {}
+RULES = Rules[Rule]()
 
 _KEEP_AXES = """
 abs acos acosh acospi add add_any and asin asinh asinpi atan atan2 atan2pi atanh atanpi bessel_i0e
@@ -39,14 +40,6 @@ _REMOVE = {
 SCATTERS = ("scatter", *(f"scatter-{name}" for name in ("add", "sub", "mul", "min", "max")))
 
 
-def _rule(*names: str) -> Callable[[Rule], Rule]:
-    def register(rule: Rule) -> Rule:
-        RULES.update(dict.fromkeys(names, rule))
-        return rule
-
-    return register
-
-
 def others(rank: int, *taken: Iterable[int]) -> list[int]:
     """The axes that are in none of these groups."""
     excluded = {axis for group in taken for axis in group}
@@ -54,73 +47,73 @@ def others(rank: int, *taken: Iterable[int]) -> list[int]:
 
 
 def _named_axes(node: Node, parameter: str) -> list[int]:
-    value: Any = node.params[parameter]
+    value = node.params[parameter]
     axes = value if isinstance(value, Iterable) else [value]
     return [axis % node.inputs[0].ndim for axis in axes]
 
 
-# `split` and `concatenate` on the batch's own axis are whole batches: see `jax_layouts`.
-@_rule(*_KEEP_AXES.split(), "split", "concatenate")
+# `split` and `concatenate` on the batch's own axis are whole batches: see `layouts`.
+@RULES.add(_KEEP_AXES, "split", "concatenate")
 def _same(node: Node, operand: int, axis: int) -> int | None:
     return axis
 
 
-@_rule(*_WORK_ALONG)
+@RULES.add(*_WORK_ALONG)
 def _along(node: Node, operand: int, axis: int) -> int | None:
     return None if axis in _named_axes(node, _WORK_ALONG[node.op]) else axis
 
 
-@_rule(*_REMOVE)
+@RULES.add(*_REMOVE)
 def _reduce(node: Node, operand: int, axis: int) -> int | None:
     kept = others(node.inputs[0].ndim, _named_axes(node, _REMOVE[node.op]))
     return kept.index(axis) if axis in kept else None
 
 
-@_rule("stack")
+@RULES.add("stack")
 def _stack(node: Node, operand: int, axis: int) -> int | None:
     return others(node.output.ndim, [node.params["axis"]])[axis]
 
 
-@_rule("broadcast_in_dim")
+@RULES.add("broadcast_in_dim")
 def _broadcast(node: Node, operand: int, axis: int) -> int | None:
     return node.params["broadcast_dimensions"][axis]
 
 
-@_rule("transpose")
+@RULES.add("transpose")
 def _transpose(node: Node, operand: int, axis: int) -> int | None:
     return list(node.params["permutation"]).index(axis)
 
 
-@_rule("pad")
+@RULES.add("pad")
 def _pad(node: Node, operand: int, axis: int) -> int | None:
     return axis if tuple(node.params["padding_config"][axis]) == (0, 0, 0) else None
 
 
-@_rule("dynamic_update_slice")
+@RULES.add("dynamic_update_slice")
 def _update(node: Node, operand: int, axis: int) -> int | None:
     return axis if node.inputs[1].shape[axis] == node.output.shape[axis] else None
 
 
-@_rule("fft")
+@RULES.add("fft")
 def _fft(node: Node, operand: int, axis: int) -> int | None:
     return axis if axis < node.output.ndim - len(node.params["fft_lengths"]) else None
 
 
-@_rule("random_bits", "random_split", "random_fold_in")
+@RULES.add("random_bits", "random_split", "random_fold_in")
 def _random(node: Node, operand: int, axis: int) -> int | None:
     # The other generators draw a whole batch from its first key.
     return axis if str(node.inputs[0].dtype) == "key<fry>" else None
 
 
-@_rule("reduce_window", "reduce_window_sum", "reduce_window_max", "reduce_window_min")
-@_rule("select_and_scatter_add", "select_and_gather_add")
+@RULES.add("reduce_window", "reduce_window_sum", "reduce_window_max", "reduce_window_min")
+@RULES.add("select_and_scatter_add", "select_and_gather_add")
 def _window(node: Node, operand: int, axis: int) -> int | None:
     names = ("window_dimensions", "window_strides", "base_dilation")
     is_single = all(node.params[name][axis] == 1 for name in names if name in node.params)
     return axis if is_single and tuple(node.params["padding"][axis]) == (0, 0) else None
 
 
-@_rule("dot_general")
+@RULES.add("dot_general")
 def _dot(node: Node, operand: int, axis: int) -> int | None:
     contracted, paired = node.params["dimension_numbers"]
     if axis in contracted[operand]:
@@ -132,7 +125,7 @@ def _dot(node: Node, operand: int, axis: int) -> int | None:
     return start + free.index(axis)
 
 
-@_rule("conv_general_dilated")
+@RULES.add("conv_general_dilated")
 def _convolution(node: Node, operand: int, axis: int) -> int | None:
     images, kernel, result = node.params["dimension_numbers"]
     if node.params["batch_group_count"] != 1:
@@ -142,18 +135,18 @@ def _convolution(node: Node, operand: int, axis: int) -> int | None:
     return result[1] if axis == kernel[0] and node.params["feature_group_count"] == 1 else None
 
 
-@_rule("cholesky", "eig", "eigh", "lu", "qr", "svd", "schur", "hessenberg", "tridiagonal")
-@_rule("geqrf", "geqp3", "householder_product", "ormqr")
+@RULES.add("cholesky", "eig", "eigh", "lu", "qr", "svd", "schur", "hessenberg", "tridiagonal")
+@RULES.add("geqrf", "geqp3", "householder_product", "ormqr")
 def _matrices(node: Node, operand: int, axis: int) -> int | None:
     return axis if axis < node.inputs[0].ndim - 2 else None
 
 
-@_rule("lu_pivots_to_permutation", "tridiagonal_solve")
+@RULES.add("lu_pivots_to_permutation", "tridiagonal_solve")
 def _vectors(node: Node, operand: int, axis: int) -> int | None:
     return axis if axis < node.inputs[0].ndim - 1 else None
 
 
-@_rule("triangular_solve")
+@RULES.add("triangular_solve")
 def _triangular_solve(node: Node, operand: int, axis: int) -> int | None:
     right_hand_sides = node.output.ndim - (1 if node.params["left_side"] else 2)
     if operand == 1 and axis == right_hand_sides:
@@ -161,7 +154,7 @@ def _triangular_solve(node: Node, operand: int, axis: int) -> int | None:
     return _matrices(node, operand, axis)
 
 
-@_rule("gather")
+@RULES.add("gather")
 def _gather(node: Node, operand: int, axis: int) -> int | None:
     numbers = node.params["dimension_numbers"]
     if operand == 1:
@@ -176,7 +169,7 @@ def _gather(node: Node, operand: int, axis: int) -> int | None:
     return numbers.offset_dims[window.index(axis)] if axis in window else None
 
 
-@_rule(*SCATTERS)
+@RULES.add(*SCATTERS)
 def _scatter(node: Node, operand: int, axis: int) -> int | None:
     numbers, updates = node.params["dimension_numbers"], node.inputs[2]
     window = others(node.output.ndim, numbers.inserted_window_dims, numbers.operand_batching_dims)

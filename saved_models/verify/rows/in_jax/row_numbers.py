@@ -7,9 +7,9 @@ import numpy as np
 
 from jax2tf.primitives.ir.graph import Node, Value
 
-from .facts import Fact, Mixed, Rows
-from .jax_axes import RULES, SCATTERS, others
-from .jax_layouts import Batch, reshaped
+from ..facts import Fact, Mixed, Rows
+from .axes import RULES, SCATTERS, others
+from .layouts import Batch, reshaped
 
 type Facts = Callable[[Value], Fact]
 

@@ -5,18 +5,16 @@ In one step, that step's row is as good as shared. Only a write at the same inde
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import tensorflow as tf
 
 from jax2tf._base.graphs.walk import origin
 
-from .facts import READS_POSITION, SHARED, Fact, Mixed, Rows
-from .tf_axes import has_fixed_rows
-from .tf_facts import BatchSize, Rule, Step, registrar
+from ..facts import READS_POSITION, SHARED, Fact, Mixed, Rows, Rules, unless_mixed
+from .axes import has_fixed_rows
+from .step import BatchSize, Rule, Step
 
-RULES: dict[str, Rule] = {}
-_rule = registrar(RULES)
+RULES = Rules[Rule]()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,18 +35,18 @@ class _List(Mixed):
     loop: tf.Operation | None = None
 
 
-@_rule("TensorListFromTensor")
+@RULES.add("TensorListFromTensor")
 def _unstack(step: Step) -> Fact | None:
     return _List(step.mixed().explain, "rows") if list(step.facts) == [Rows(0), SHARED] else None
 
 
-@_rule("TensorListReserve")
+@RULES.add("TensorListReserve")
 def _reserve(step: Step) -> Fact | None:
     is_batch = step.facts[0] == SHARED and _is_row_count(step.facts[1])
     return _List(step.mixed().explain, "blank") if is_batch else None
 
 
-@_rule("TensorListGetItem")
+@RULES.add("TensorListGetItem")
 def _read(step: Step) -> Fact | None:
     match step.facts:
         case [_List(state="rows"), _Position(), shape] if shape == SHARED:
@@ -56,7 +54,7 @@ def _read(step: Step) -> Fact | None:
     return None
 
 
-@_rule("TensorListSetItem")
+@RULES.add("TensorListSetItem")
 def _write(step: Step) -> Fact | None:
     match step.facts:
         case [_List(state="due") as entries, _Position(loop=loop), item] if loop is entries.loop:
@@ -66,7 +64,7 @@ def _write(step: Step) -> Fact | None:
     return None
 
 
-@_rule("TensorListStack")
+@RULES.add("TensorListStack")
 def _stack(step: Step) -> Fact | None:
     match step.facts:
         case [_List(state="rows"), shape] if shape == SHARED:
@@ -80,7 +78,7 @@ def _is_row_count(fact: Fact) -> bool:
     return isinstance(fact, BatchSize) and fact.index is None
 
 
-def facts_in_step(step: Step, condition: Any, body: Any) -> list[Fact] | None:
+def facts_in_step(step: Step, condition: tf.Graph, body: tf.Graph) -> list[Fact] | None:
     """What holds at the start of each step, if the loop takes exactly one for each row."""
     carried = step.mixed("carries a value from one row to the next")
     facts: list[Fact] = []
@@ -110,13 +108,8 @@ def facts_in_step(step: Step, condition: Any, body: Any) -> list[Fact] | None:
 def facts_after(step: Step, results: Sequence[Fact]) -> list[Fact]:
     """The loop's results, from those of one step."""
     explain = step.mixed().explain
-    facts: list[Fact] = []
-    for fact in results:
-        if fact == _List(explain, "written", step.op):
-            facts.append(_List(explain, "rows"))
-        else:
-            facts.append(Mixed(fact.explain if isinstance(fact, Mixed) else explain))
-    return facts
+    written, rows = _List(explain, "written", step.op), _List(explain, "rows")
+    return [rows if fact == written else unless_mixed(fact, Mixed(explain)) for fact in results]
 
 
 def _is_successor(after: tf.Tensor, before: tf.Tensor) -> bool:
