@@ -5,7 +5,7 @@ import itertools
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 import numpy as np
@@ -133,6 +133,7 @@ def save(
     target = Target(release, _DEFAULT_PLATFORMS if platforms is None else platforms)
     # The model is verified here, on the CPU.
     target = dataclasses.replace(target, platforms=["cpu", *(target.platforms or ())])
+    # Each candidate puts its own back end in these settings.
     settings = SaveSettings("auto", target, precision, bool(trainable), _buckets(batch_buckets))
     candidates = _candidates(backend, settings, signatures, platforms)
     check_target(path, version)
@@ -184,10 +185,11 @@ def _is_open(value: object) -> bool:
     return value is None or (isinstance(value, tuple) and not value)
 
 
-def _buckets(sizes: Any) -> list[int]:
+def _buckets(sizes: Sequence[int] | None) -> list[int]:
     if sizes is None:
         return []
-    sizes = sizes.tolist() if isinstance(sizes, np.ndarray) else sizes
+    if isinstance(sizes, np.ndarray):
+        sizes = sizes.tolist()
     if not (
         isinstance(sizes, list | tuple | range | set)
         and 0 < len(sizes) <= 100

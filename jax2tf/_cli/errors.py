@@ -3,7 +3,7 @@
 import contextlib
 import sysconfig
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from types import FrameType
 
 from .._base.errors import Error
@@ -22,6 +22,14 @@ def checking_flags() -> Iterator[None]:
         yield
     except ValueError as error:
         raise UsageError(str(error)) from None
+
+
+def check_target(min_tf_version: str | None, platforms: Sequence[str] | None = None) -> None:
+    """This imports JAX, so call it after the user's file has set JAX's environment variables."""
+    from .._xla import Target
+
+    with checking_flags():
+        Target(min_tf_version, platforms)
 
 
 @contextlib.contextmanager

@@ -15,7 +15,7 @@ from absl import flags as absl
 import jax2tf
 
 from . import references
-from .errors import UsageError, checking_flags, running_users_code
+from .errors import UsageError, check_target, running_users_code
 
 ARGUMENTS = ("SOURCE", "PATH")
 
@@ -127,17 +127,9 @@ def run(flags: absl.FlagValues, source: str, path: str) -> None:
                 options[name] = references.resolve(reference)
         if callable(function) and not flags.input:
             raise UsageError(f"give one --input for each argument of {source}.")
-        _check_target(flags)
+        check_target(flags.min_tf_version, flags.platforms)
         report = jax2tf.save(path, function, **options)
     print(report)
-
-
-def _check_target(flags: absl.FlagValues) -> None:
-    # This imports JAX, so it waits until the user's file has set JAX's environment variables.
-    from .._xla import Target
-
-    with checking_flags():
-        Target(flags.min_tf_version, flags.platforms)
 
 
 def _number(flag: str, text: str) -> int:

@@ -9,7 +9,7 @@ from functools import partial
 
 from absl import flags as absl
 
-from .errors import checking_flags
+from .errors import check_target
 
 ARGUMENTS = ("PATH", "DESTINATION")
 FLAGS = (
@@ -25,8 +25,5 @@ FLAGS = (
 def run(flags: absl.FlagValues, path: str, destination: str) -> None:
     from jax2tf.saved_models.retarget import retarget
 
-    from .._xla import Target
-
-    with checking_flags():
-        Target(flags.min_tf_version)
+    check_target(flags.min_tf_version)
     print(retarget(path, destination, min_tf_version=flags.min_tf_version))

@@ -161,9 +161,8 @@ class _Graph:
         if quantize == "float16":
             converter.target_spec.supported_types = [tf.float16]
         if quantize == "int8":
-            converter.representative_dataset = lambda: (
-                c.inputs for c in self._file.reference.cases()
-            )
+            requests = self._file.reference.requests(self._file.function)
+            converter.representative_dataset = lambda: iter(requests)
         try:
             return converter.convert()
         except (ConverterError, RuntimeError, ValueError) as error:

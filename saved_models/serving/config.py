@@ -130,7 +130,9 @@ def read_metrics_path(path: str) -> str | None:
     if not path:
         return _METRICS_PATH
     prometheus = _parse(path, _new_message("MonitoringConfig")).prometheus_config
-    return (prometheus.path or _METRICS_PATH) if prometheus.enable else None
+    if not prometheus.enable:
+        return None
+    return prometheus.path or _METRICS_PATH
 
 
 def _parse[M: Message](path: StrPath, message: M) -> M:

@@ -16,17 +16,17 @@ from grpc import StatusCode
 
 from jax2tf._base.types import NamedArrays
 
+from ..store.tensors import REST_INTEGERS
 from .status import InvalidRequestError, RequestError
 
 _MAX_RANK = 32
-_INTEGERS = (np.int8, np.int16, np.int32, np.int64, np.uint8, np.uint32, np.uint64)
 # The dtypes that REST carries, and the JSON values that each accepts. Strings have dtype object.
 _JSON_TYPES: dict[np.dtype, set[type]] = {
     np.dtype(np.float32): {float, int},
     np.dtype(np.float64): {float, int},
     np.dtype(bool): {bool},
     np.dtype(object): {str, dict},
-    **{np.dtype(dtype): {int} for dtype in _INTEGERS},
+    **{np.dtype(dtype): {int} for dtype in REST_INTEGERS},
 }
 
 
@@ -85,7 +85,7 @@ def encode(outputs: NamedArrays, in_rows: bool) -> bytes:
     )
 
 
-def _from_rows(rows: Any, names: Mapping[str, np.dtype]) -> dict[str, Any]:
+def _from_rows(rows: object, names: Mapping[str, np.dtype]) -> dict[str, Any]:
     if not isinstance(rows, list) or not rows:
         raise InvalidRequestError("'instances' must be a list of at least one item.")
     if len(names) == 1 and not _has_names(rows[0]):
@@ -109,11 +109,11 @@ def _from_columns(columns: Any, names: Mapping[str, np.dtype]) -> dict[str, Any]
     return columns
 
 
-def _is_base64(value: Any) -> bool:
+def _is_base64(value: object) -> bool:
     return isinstance(value, dict) and len(value) == 1 and isinstance(value.get("b64"), str)
 
 
-def _has_names(value: Any) -> bool:
+def _has_names(value: object) -> bool:
     return isinstance(value, dict) and not _is_base64(value)
 
 
@@ -160,7 +160,7 @@ def _to_bytes(name: str, item: str | dict) -> bytes:
         raise InvalidRequestError(f"input {name!r} has a 'b64' that is not base64.") from None
 
 
-def _wrong_value(name: str, item: Any, dtype: np.dtype) -> InvalidRequestError:
+def _wrong_value(name: str, item: object, dtype: np.dtype) -> InvalidRequestError:
     kind = "string" if dtype.hasobject else dtype
     return InvalidRequestError(
         f"input {name!r} has {reprlib.repr(item)} where a value of type {kind} belongs."

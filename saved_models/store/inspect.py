@@ -17,12 +17,7 @@ from .folder import DEFAULT_SIGNATURE, DRY_RUN_PREFIX, check_folder, local_path
 from .metadata import Metadata, read_metadata
 from .records import BATCHING_FILE, sample_inputs
 from .requirements import has_xla_module, needs_xla, newer_demand
-from .tensors import Tensor, described
-
-_REST_DTYPES = {
-    *("float32", "float64", "int8", "int16", "int32", "int64", "uint8", "uint32", "uint64"),
-    *("bool", "string"),
-}
+from .tensors import REST_DTYPES, Tensor, described
 
 
 @dataclasses.dataclass(frozen=True)
@@ -210,7 +205,7 @@ def _rest_warnings(signatures: Mapping[str, SignatureReport]) -> list[str]:
         "Use gRPC, or cast it in preprocess or postprocess."
         for name, signature in signatures.items()
         for key, tensor in (*signature.inputs.items(), *signature.outputs.items())
-        if tensor.dtype not in _REST_DTYPES
+        if tensor.dtype not in REST_DTYPES
     ]
 
 

@@ -4,10 +4,10 @@ import base64
 import hashlib
 import re
 from collections.abc import Iterator
-from typing import Any
 
 import tensorflow as tf
 from tensorflow.core.framework import types_pb2
+from tensorflow.core.framework.function_pb2 import FunctionDef
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 from jax2tf._base.errors import ConversionError
@@ -34,7 +34,7 @@ def has_xla_module(graph_def: tf.compat.v1.GraphDef) -> bool:
     return any(node.op == XLA_OP for node in reachable_nodes(graph_def))
 
 
-def _must_compile(node_or_function: Any) -> bool:
+def _must_compile(node_or_function: tf.compat.v1.NodeDef | FunctionDef) -> bool:
     attributes = node_or_function.attr
     return "_XlaMustCompile" in attributes and attributes["_XlaMustCompile"].b
 

@@ -8,6 +8,10 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.core.framework.tensor_shape_pb2 import TensorShapeProto
 
+# The dtypes that TF Serving's REST API carries.
+REST_INTEGERS = ("int8", "int16", "int32", "int64", "uint8", "uint32", "uint64")
+REST_DTYPES = ("float32", "float64", "bool", "string", *REST_INTEGERS)
+
 
 @dataclasses.dataclass(frozen=True)
 class Tensor:

@@ -125,10 +125,11 @@ def check_reduced(
                 _check_output(case, name, outputs[name], reduction.advice)
                 continue
             error = distance(outputs[name], want)
-            case.slack[name] = np.asarray(4 * error.max(initial=not is_inexact(want.dtype)))
-            if is_inexact(want.dtype):
+            is_float = is_inexact(want.dtype)
+            case.slack[name] = np.asarray(4 * error.max(initial=0 if is_float else 1))
+            if is_float:
                 error = error / (magnitudes(want) + _typical(magnitudes(want)))
-            shares.setdefault((case.signature, name, is_inexact(want.dtype)), []).append(error)
+            shares.setdefault((case.signature, name, is_float), []).append(error)
     for (signature, name, is_float), errors in shares.items():
         share = sum(error.sum() for error in errors) / max(sum(e.size for e in errors), 1)
         if share > (reduction.ruinous_error if is_float else _RUINOUS_CHANGES):

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from jax2tf._base.errors import ShapeError
 from jax2tf._base.sizes import Sizes
-from jax2tf._base.types import NamedArrays
+from jax2tf._base.types import NamedArrays, PyTree, Shape
 
 from ..capture.parameters import is_array
 from ..capture.sizes.search import SizeSearch
@@ -109,7 +109,7 @@ def is_accepted(function: TracedSignature, request: NamedArrays) -> bool:
     return True
 
 
-def _from_example(function: TracedSignature, example: Any, label: str) -> NamedArrays:
+def _from_example(function: TracedSignature, example: PyTree, label: str) -> NamedArrays:
     tree: Any = jax.tree.structure(function.arguments)
     if len(function.arguments) == 1 and not _lists_the_argument(function.arguments[0], example):
         example = (example,)
@@ -130,7 +130,7 @@ def _from_example(function: TracedSignature, example: Any, label: str) -> NamedA
     return request
 
 
-def _lists_the_argument(spec: Any, example: Any) -> bool:
+def _lists_the_argument(spec: PyTree[tf.TensorSpec], example: PyTree) -> bool:
     """Whether the example of a lone argument is `(x,)` or `[x]`, rather than `x` itself."""
     if type(example) is list and len(example) == 1 and isinstance(spec, tf.TensorSpec):
         return len(getattr(example[0], "shape", ())) == spec.shape.rank
@@ -193,9 +193,7 @@ def _blank(array: np.ndarray) -> np.ndarray:
 def _usual_shapes(function: TracedSignature, leading: int, other: int) -> list[list[int]]:
     avals = function.input_avals
     if function.preprocess:
-        is_open = jax.export.is_symbolic_dim
-        usual = lambda axis: other if axis else leading
-        return [[usual(i) if is_open(n) else n for i, n in enumerate(a.shape)] for a in avals]
+        return [_filled(aval.shape, leading, other) for aval in avals]
     static_shapes = [spec.shape for spec in function.inputs.values()]
     values = SizeSearch(avals, static_shapes).near(leading, other)
     if values is None:
@@ -204,6 +202,11 @@ def _usual_shapes(function: TracedSignature, leading: int, other: int) -> list[l
             "Pass examples that do."
         )
     return [Sizes(values).shape(aval.shape) for aval in avals]
+
+
+def _filled(shape: Shape, leading: int, other: int) -> list[int]:
+    usual = itertools.chain([leading], itertools.repeat(other))
+    return [n if jax.export.is_symbolic_dim(size) else size for size, n in zip(shape, usual)]
 
 
 def _images(rng: np.random.Generator, shape: Sequence[int]) -> np.ndarray:
@@ -225,7 +228,8 @@ def _values(
     if dtype.is_bool:
         values = rng.random(shape) < 0.7
     elif dtype.is_integer:
-        values = rng.integers(variety != 1, 256 if dtype == tf.uint8 else 3, shape)
+        low = 0 if variety == 1 else 1
+        values = rng.integers(low, 256 if dtype == tf.uint8 else 3, shape)
     else:
         bounds = _RANGES[variety]
         values = rng.uniform(bounds[0], bounds[1], shape) if bounds else rng.normal(size=shape)

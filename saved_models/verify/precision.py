@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from typing import Any
 
 import ml_dtypes
 import numpy as np
 import tensorflow as tf
+from jax.extend import core
 from jax.interpreters import partial_eval
 
 from jax2tf._base.graphs.effects import Kind, kind
@@ -63,7 +63,7 @@ def _of_outputs(function: TracedSignature, state: dict[Hashable, float]) -> dict
     return {name: t or TOLERANCES["float64"] for name, t in zip(function.outputs, results)}
 
 
-def _through_jaxpr(jaxpr: Any, inputs: Sequence[float]) -> list[float]:
+def _through_jaxpr(jaxpr: core.Jaxpr, inputs: Sequence[float]) -> list[float]:
     count = len(jaxpr.outvars)
     found = {*inputs, *_roundings(jaxpr)} - {0.0}
     if len(found) <= 1 and found <= {TOLERANCES["float32"], TOLERANCES["float64"]}:
@@ -77,19 +77,21 @@ def _through_jaxpr(jaxpr: Any, inputs: Sequence[float]) -> list[float]:
     return tolerances
 
 
-def _roundings(jaxpr: Any) -> Iterator[float]:
+def _roundings(jaxpr: core.Jaxpr) -> Iterator[float]:
     rounding = (eqn for eqn in equations(jaxpr) if eqn.primitive.name not in _EXACT)
     dtypes = {getattr(var.aval, "dtype", None) for eqn in rounding for var in eqn.outvars}
     return (_of_dtype(dtype) for dtype in dtypes if isinstance(dtype, np.dtype))
 
 
-def _of_dtype(dtype: Any) -> float:
+def _of_dtype(dtype: np.dtype) -> float:
     if not is_inexact(dtype):
         return 0.0
     return TOLERANCES.get(ml_dtypes.finfo(dtype).dtype.name, max(TOLERANCES.values()))
 
 
-def _through_stage(stage: Stage, inputs: Sequence[float], state: dict[Any, float]) -> list[float]:
+def _through_stage(
+    stage: Stage, inputs: Sequence[float], state: dict[Hashable, float]
+) -> list[float]:
     graph = stage.graph.graph
     variables = {id(variable.handle): id(variable) for variable in stage.graph.variables}
     captured = [state.get(variables.get(id(x)), 0.0) for x in stage.graph.captured_inputs]
@@ -100,7 +102,7 @@ def _through_stage(stage: Stage, inputs: Sequence[float], state: dict[Any, float
     return _through_graph(graph, [*inputs, *captured])
 
 
-def _through_graph(graph: Any, inputs: Sequence[float]) -> list[float]:
+def _through_graph(graph: tf.Graph, inputs: Sequence[float]) -> list[float]:
     known = {tensor.ref(): tolerance for tensor, tolerance in zip(graph.inputs, inputs)}
     for op in graph.get_operations():
         operands = [known.get(tensor.ref(), 0.0) for tensor in op.inputs]

@@ -36,8 +36,12 @@ def nudged(array: np.ndarray, tolerance: float, rng: np.random.Generator) -> np.
 
 
 def run_roughly(
-    jaxpr: core.Jaxpr, tolerance: float, seed: Any, consts: Any, *args: Any
-) -> list[Any]:
+    jaxpr: core.Jaxpr,
+    tolerance: float,
+    seed: jax.Array,
+    consts: Sequence[jax.Array],
+    *args: jax.Array,
+) -> list[jax.Array]:
     """Evaluates `jaxpr` with other last places, and other signs where JAX leaves those open."""
     frequency = 1e4 * jnp.sqrt(jnp.float32(seed + 1))
     forms: dict[str, Any] = {
@@ -48,17 +52,17 @@ def run_roughly(
     return rerun(opened(jaxpr, consts, args), [*consts, *args], forms)
 
 
-def opened(jaxpr: core.Jaxpr, consts: Any, args: Any) -> core.Jaxpr:
+def opened(jaxpr: core.Jaxpr, consts: Sequence[jax.Array], args: Sequence[jax.Array]) -> core.Jaxpr:
     """The jaxpr with its constants as its first arguments."""
     return jax.make_jaxpr(functools.partial(jax.core.eval_jaxpr, jaxpr))(consts, *args)
 
 
-def _nudge(dtype: Any, tolerance: float) -> float:
+def _nudge(dtype: np.dtype, tolerance: float) -> float:
     return max(tolerance * _NUDGE, float(ml_dtypes.finfo(dtype).eps))
 
 
 def _approximate(
-    name: str, tolerance: float, frequency: jax.Array, *operands: Any, **params: Any
+    name: str, tolerance: float, frequency: jax.Array, *operands: jax.Array, **params: Any
 ) -> jax.Array:
     """The error is the same for equal operands, so exact ties stay ties."""
     exact = getattr(lax, f"{name}_p").bind(*operands, **params)

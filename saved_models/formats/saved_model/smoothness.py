@@ -5,10 +5,10 @@ That holds for a chain of smooth operations. It does not hold at a kink, such as
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.extend import core
 
 from jax2tf._base.jaxprs import CUSTOM_RULES, equations
 from jax2tf._compat.jax.high_level import expanded
@@ -22,7 +22,7 @@ _SMOOTH = frozenset(
 )
 
 
-def is_smooth(jaxpr: Any, varied: Sequence[int]) -> bool:
+def is_smooth(jaxpr: core.Jaxpr, varied: Sequence[int]) -> bool:
     """Whether the results are smooth in the arguments at the positions `varied`."""
     if expanded(jaxpr) is not jaxpr:
         return False

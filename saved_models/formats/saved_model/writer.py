@@ -17,7 +17,7 @@ from jax2tf._base.errors import ConversionError, first_line
 from jax2tf._base.graphs.effects import STATE_MUTEX_PREFIX
 from jax2tf._base.graphs.walk import all_nodes, walk
 from jax2tf._base.sizes import Sizes
-from jax2tf._base.types import Tensors
+from jax2tf._base.types import PyTree, Tensors
 from jax2tf._compat.tensorflow.fingerprints import write_fingerprint
 from jax2tf._compat.tensorflow.saving import AutoTrackable, as_if_saving, captured_resources
 from jax2tf._convert import Computation, ComputationOptions
@@ -149,7 +149,7 @@ class _Body:
         specs = list(function.inputs.values())
 
         def traced(pad: bool) -> Concrete:
-            def serve(*inputs: tf.Tensor) -> Any:
+            def serve(*inputs: tf.Tensor) -> PyTree[tf.Tensor]:
                 changes: list[Tensors] = []
                 run: Callable[[Tensors], Tensors] = functools.partial(self._run, variables, changes)
                 if pad:
@@ -251,7 +251,7 @@ def _structured(function: TracedSignature, signature: Concrete) -> Callable[...,
     arguments, results = layout(function.arguments), layout(function.results)
     specs = list(function.inputs.values())
 
-    def call(*args: Any) -> Any:
+    def call(*args: PyTree[tf.Tensor]) -> PyTree[tf.Tensor]:
         inputs = dict(zip(tf.nest.flatten(arguments), tf.nest.flatten(args)))
         outputs = signature(*(inputs[position] for position in range(len(specs))))
         return jax.tree.map(lambda position: outputs[function.outputs[position]], results)
@@ -262,8 +262,8 @@ def _structured(function: TracedSignature, signature: Concrete) -> Callable[...,
         names = [f"input_{index}" for index in range(len(arguments))]
     kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
     vars(call)["__signature__"] = inspect.Signature([inspect.Parameter(n, kind) for n in names])
-    spec = lambda position: tf.type_spec_from_value(None) if position is None else specs[position]
-    structure = tf.nest.map_structure(spec, arguments)
+    absent = tf.type_spec_from_value(None)
+    structure = tf.nest.map_structure(lambda i: absent if i is None else specs[i], arguments)
     # Without an input signature, the loaded function would be traced for each new shape.
     function_of_specs = tf.function(call, input_signature=structure, autograph=False)
     function_of_specs.get_concrete_function()
