@@ -5,7 +5,7 @@ import itertools
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import numpy as np
@@ -117,10 +117,10 @@ def save(
       report = jax2tf.save("models/classifier", model.apply, [images], params, version="next")
       print(report)
     """
-    own = Signature(
+    signatures = _signatures(
         fn,
-        inputs,
-        params,
+        inputs=inputs,
+        params=params,
         polymorphic_shapes=polymorphic_shapes,
         polymorphic_constraints=polymorphic_constraints,
         preprocess=preprocess,
@@ -128,7 +128,6 @@ def save(
         examples=examples,
         independent_rows=independent_rows,
     )
-    signatures = _signatures(own)
     release = _DEFAULT_RELEASE if min_tf_version is None else min_tf_version
     target = Target(release, _DEFAULT_PLATFORMS if platforms is None else platforms)
     # The model is verified here, on the CPU.
@@ -161,23 +160,20 @@ def save(
     return dataclasses.replace(report, path=draft.published)
 
 
-def _signatures(own: Signature) -> dict[str, Signature]:
-    fn = {DEFAULT_SIGNATURE: own.fn} if isinstance(own.fn, Signature) else own.fn
-    if not isinstance(fn, Mapping) or callable(fn):
-        return {DEFAULT_SIGNATURE: own}
+def _signatures(fn: EntryPoint | Mapping[str, EntryPoint], **shared: Any) -> dict[str, Signature]:
+    """What a signature leaves open comes from `shared`, the arguments of `save`."""
+    if callable(fn) or not isinstance(fn, Mapping):
+        fn = {DEFAULT_SIGNATURE: fn}
     if not fn:
         raise ValueError("the dict of signatures is empty.")
-    if isinstance(own.examples, Iterator):  # each signature reads them
-        examples = list(itertools.islice(own.examples, MAX_EXAMPLES + 1))
-        own = dataclasses.replace(own, examples=examples)
+    if isinstance(shared["examples"], Iterator):  # each signature reads them
+        shared["examples"] = list(itertools.islice(shared["examples"], MAX_EXAMPLES + 1))
     signatures = {}
     for name, entry in fn.items():
         check_name("a signature", name)
-        if not isinstance(entry, Signature):
-            entry = Signature(entry)
-        # What a signature leaves open comes from the arguments of `save`.
-        chosen = {key: value for key, value in vars(entry).items() if not _is_open(value)}
-        signatures[name] = dataclasses.replace(own, **chosen)
+        own = entry if isinstance(entry, Signature) else Signature(entry)
+        left_open = {key: value for key, value in shared.items() if _is_open(getattr(own, key))}
+        signatures[name] = dataclasses.replace(own, **left_open)
     return signatures
 
 
