@@ -76,6 +76,40 @@ def test_a_model_whose_preprocess_counts_loads_into_jax(tmp_path):
     assert_same([y, state], [np.sin(x + 1), np.float32(1)])
 
 
+def with_reversed_slope(kind, body):
+    if kind == "jvp":
+        fn = jax.custom_jvp(body)
+        fn.defjvp(lambda primals, tangents: (body(*primals), -tangents[0]))
+    else:
+        fn = jax.custom_vjp(body)
+        fn.defvjp(lambda x: (body(x), None), lambda _, slope: (-slope,))
+    return fn
+
+
+@pytest.mark.parametrize("kind", ["jvp", "vjp"])
+def test_a_custom_derivative_that_reads_state_answers_and_refuses_its_gradient(tmp_path, kind):
+    ref, variable, x = jax.new_ref(jnp.float32(3)), tf.Variable(3.0), tf.constant([1.0, 2.0])
+    with_ref = lambda x: with_reversed_slope(kind, lambda x: jnp.round(x) * ref[...])(x)
+    with_variable = with_reversed_slope(kind, jax2tf.call_tf(lambda x: x * variable))
+    refusal = r"test_state.py:\d+ uses a jax.Ref or a TensorFlow variable itself"
+    for run, error in [
+        (reloaded(tmp_path, with_ref, SPECS[1:]), tf.errors.InvalidArgumentError),
+        (jax2tf.convert(lambda x: with_variable(x)), jax2tf.ConversionError),
+    ]:
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            y = run(x)
+        assert_same(y, np.float32([3, 6]))
+        with pytest.raises(error, match=refusal):
+            tape.gradient(y, x)
+
+
+def test_convert_refuses_a_ref_that_its_function_closes_over():
+    ref = jax.new_ref(jnp.float32(3))
+    with pytest.raises(jax2tf.ConversionError, match=r"closes over a jax\.Ref"):
+        jax2tf.convert(lambda x: x * ref[...])(1.0)
+
+
 def test_a_gradient_sees_the_state_of_its_own_call(tmp_path):
     calls = jax.new_ref(jnp.zeros(()))
 
