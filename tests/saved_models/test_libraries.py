@@ -267,6 +267,15 @@ def test_equinox_state_and_dropout_advance(tmp_path):
     assert (masks[0] != masks[1]).any() and (masks[0][0] != masks[0][1:]).any()
 
 
+def test_a_returned_state_must_succeed_one_equinox_state(tmp_path):
+    model, frozen = eqx.nn.make_with_state(Stateful)()
+    running = jax.tree.map(jnp.copy, frozen)
+    call = jax.vmap(functools.partial(model, key=KEY), (0, None), (0, None), "rows")
+    fn = lambda x: (call(x, frozen)[0], call(x, running)[1])
+    with pytest.raises(jax2tf.ConversionError, match="reaches 2 of that structure"):
+        jax2tf.save(tmp_path, fn, [tf.TensorSpec([5, 4])])
+
+
 def test_state_that_only_a_custom_gradient_reads_is_kept(tmp_path):
     gain = jax.new_ref(jnp.full(4, 3.0))
     scaled = jax.custom_vjp(lambda x, gain: x)

@@ -7,6 +7,7 @@ from typing import Any
 import equinox as eqx
 import jax
 
+from jax2tf._base.errors import ConversionError
 from jax2tf._base.types import PyTree
 from jax2tf._convert import positional_names, signature_of
 
@@ -73,6 +74,12 @@ class _States(Store):
             return
         *outputs, last = call.outputs
         alike = [own for state, own in self._states if structure(state) == structure(last)]
+        if len(alike) > 1:
+            raise ConversionError(
+                f"fn returns an eqx.nn.State, but it reaches {len(alike)} of that structure, and "
+                "any of them may be the one that it succeeds. Keep only one within its reach, or "
+                "hold the state in a jax.Ref."
+            )
         if alike:
             call.values.update(zip(alike[0], jax.tree.leaves(last)))
             call.outputs = outputs[0] if len(outputs) == 1 else tuple(outputs)
