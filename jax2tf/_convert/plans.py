@@ -15,10 +15,13 @@ import tensorflow as tf
 
 from .._base.containers import untracked
 from .._base.dtypes import narrow, to_tf
+from .._base.embedded import TfState
+from .._base.errors import ConversionError
 from .._base.jaxprs import argument_specs
 from .._base.shapes import check_shapes, specs_per_leaf, symbolic_shapes
 from .._base.types import PyTree, Tensors
 from .._compat.jax.exports import weakref_lru_cache
+from .._compat.jax.high_level import expanded
 from .._compat.tensorflow import tf_runtime
 from .._compat.tensorflow.tracking import track_in_current_save
 from .arguments import Invalid, Kind, Operand, Static, not_an_array
@@ -180,4 +183,9 @@ def _trace(fn: Callable[..., PyTree], key: _TraceKey) -> tuple[TracedFunction, C
     specs = iter(argument_specs(key.avals))
     args, kwargs = key.tree.unflatten(next(specs) if s is None else None for s in key.statics)
     traced = trace(with_statics, args, kwargs)
+    if traced.tf_state is None and TfState.of(expanded(traced.jaxpr)):
+        raise ConversionError(
+            "call_tf uses a variable or random numbers within a function such as lax.custom_root, "
+            "where convert cannot follow them. Make that call outside of it, and pass its result."
+        )
     return traced, Computation(traced.jaxpr, key.options, name=name_of(fn))

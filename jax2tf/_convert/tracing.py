@@ -13,7 +13,6 @@ from .._base.errors import ConversionError
 from .._base.jaxprs import CUSTOM_RULES, argument_specs, constants, equations
 from .._base.rerun import rerun
 from .._base.types import PyTree
-from .._compat.jax.high_level import lowered
 from .._compat.jax.jaxprs import source_line
 from .._compat.jax.primitives import discharge_refs
 
@@ -50,7 +49,7 @@ def trace(
             "in params: one inside a jitted closure or a custom derivative is out of reach. For "
             "convert, pass its value as an argument."
         )
-    if tf_state := TfState.of(lowered(jaxpr)):
+    if tf_state := TfState.of(jaxpr):
         jaxpr = tf_state.trace(flat_results, args, kwargs)
     if tf_state or discharge:
         jaxpr = discharge_refs(_without_rules_on_state(jaxpr))

@@ -104,6 +104,16 @@ def test_a_custom_derivative_that_reads_state_answers_and_refuses_its_gradient(t
             tape.gradient(y, x)
 
 
+def test_a_variable_within_a_solver_saves_and_does_not_convert(tmp_path):
+    variable = tf.Variable(3.0)
+    solve = lambda residual, guess: jax2tf.call_tf(lambda x: x * variable)(guess)
+    fn = lambda x: jax.lax.custom_root(lambda y: y - 3 * x, x, solve, lambda _, y: y)
+    x = np.float32([1, 2])
+    assert_same(reloaded(tmp_path, fn, [tf.TensorSpec([2])])(x), jax.jit(fn)(x))
+    with pytest.raises(jax2tf.ConversionError, match="where convert cannot follow"):
+        jax2tf.convert(fn)(x)
+
+
 def test_convert_refuses_a_ref_that_its_function_closes_over():
     ref = jax.new_ref(jnp.float32(3))
     with pytest.raises(jax2tf.ConversionError, match=r"closes over a jax\.Ref"):
