@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from .errors import Error
+from .types import Shape
 
 
 class RangeError(tf.errors.InvalidArgumentError, Error, ValueError, OverflowError):
@@ -51,7 +52,7 @@ def _to_numpy(dtype: tf.DType) -> Any:
     return dtype.as_numpy_dtype
 
 
-def physical_shape(aval: Any) -> tuple[Any, ...]:
+def physical_shape(aval: Any) -> Shape:
     """The shape of the tensor that holds `aval`: a key's words add trailing dimensions."""
     if not is_key(aval.dtype):
         return tuple(aval.shape)

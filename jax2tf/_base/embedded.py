@@ -22,7 +22,10 @@ _refs = contextvars.ContextVar[dict[int | str, Any] | None]("refs", default=None
 _graph_calls = contextvars.ContextVar[list[Any] | None]("graph_calls", default=None)
 
 # How a derivative repeats a primitive without its side effects. `call_tf` adds its own form.
-SILENCED: dict[str, Callable[..., list[Any]]] = {}
+SILENCED: dict[str, Callable[..., list[jax.Array]]] = {
+    "debug_print": lambda *_, **__: [],
+    "debug_callback": lambda *_, **__: [],
+}
 
 
 def embedded_functions(jaxpr: core.Jaxpr) -> Iterator[Any]:

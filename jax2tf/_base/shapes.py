@@ -10,10 +10,10 @@ import tensorflow as tf
 
 from .._compat.jax.exports import PolyShape, explicit_constraints, prefix_error
 from .._compat.jax.jaxprs import dimension_variables
-from .dtypes import assertion, physical_shape
+from .dtypes import assertion, physical_shape, tensor_spec
 from .errors import ShapeError
 from .sizes import Size, Sizes, axis_size
-from .types import Shape
+from .types import PyTree, Shape, Tensors
 
 _MAX_SPEC_LENGTH = 1000
 _HUGE_POWER = re.compile(r"\^\s*\d{3}")
@@ -28,14 +28,14 @@ class InputShapeError(tf.errors.InvalidArgumentError, ShapeError):
     """A shape that is wrong before any graph runs. A graph raises the TensorFlow base class."""
 
 
-def as_tuple(shape: Any) -> Shape | None:
+def as_tuple(shape: tf.TensorShape | Shape | None) -> Shape | None:
     """None for an unknown rank."""
     if isinstance(shape, tf.TensorShape):
         return None if shape.rank is None else tuple(shape.as_list())
     return None if shape is None else tuple(shape)
 
 
-def specs_per_leaf(polymorphic_shapes: Any, args: tuple[Any, ...]) -> list[Any]:
+def specs_per_leaf(polymorphic_shapes: PyTree, args: tuple[PyTree, ...]) -> list[Any]:
     """Spreads `polymorphic_shapes`, a prefix of the pytree `args`, over the leaves of `args`."""
     if isinstance(polymorphic_shapes, list):
         polymorphic_shapes = tuple(polymorphic_shapes)
@@ -51,7 +51,7 @@ def specs_per_leaf(polymorphic_shapes: Any, args: tuple[Any, ...]) -> list[Any]:
 
 def symbolic_shapes(
     names: Sequence[str],
-    shapes: Sequence[Any],
+    shapes: Sequence[tf.TensorShape | Shape | None],
     specs: Sequence[Any],
     constraints: Sequence[str] = (),
 ) -> list[Shape]:
@@ -80,10 +80,8 @@ def symbolic_shapes(
             while not stem.isidentifier() or stem in taken:
                 stem = f"input_{stem}"
             taken.add(stem)
-            spec = ", ".join(
-                "_" if size is not None else f"{stem}_{axis}" if axis else "batch"
-                for axis, size in enumerate(shape)
-            )
+            variables = ["batch", *(f"{stem}_{axis}" for axis in range(1, len(shape)))]
+            spec = ", ".join(v if size is None else "_" for v, size in zip(variables, shape))
             result.append(_parse(name, shape, spec, scope))
     return result
 
@@ -139,7 +137,7 @@ def check_shapes(
     *,
     distrust_static_shapes: bool = False,
     ask_jax: bool = False,
-) -> list[tf.Tensor]:
+) -> Tensors:
     """Raises for what is wrong already, and returns `tensors` behind checks of the rest.
 
     TensorFlow's C++ loader feeds any shape to any placeholder, so the inputs of a signature need
@@ -151,9 +149,7 @@ def check_shapes(
         shape = ", ".join(map(str, physical_shape(avals[index])))
         return f", but the model expects ({shape}). {reason}".rstrip()
 
-    def enforce(
-        conditions: Iterator[_Condition], tensors: list[tf.Tensor], stop_xla: bool
-    ) -> list[tf.Tensor]:
+    def enforce(conditions: Iterator[_Condition], tensors: Tensors, stop_xla: bool) -> Tensors:
         asserts = []
         for holds, index, reason in conditions:
             subject = f"input '{names[index]}' has shape "
@@ -188,10 +184,10 @@ def _fixed_sizes(
     avals: Sequence[Any], tensors: Sequence[tf.Tensor], distrust: bool
 ) -> Iterator[_Condition]:
     for index, (aval, tensor) in enumerate(zip(avals, tensors, strict=True)):
-        wanted = [None if jax.export.is_symbolic_dim(d) else d for d in physical_shape(aval)]
+        wanted = tensor_spec(aval).shape
         if not tensor.shape.is_compatible_with(wanted):
             yield _Condition(False, index, "")
-        elif distrust or not tensor.shape.is_subtype_of(tf.TensorShape(wanted)):
+        elif distrust or not tensor.shape.is_subtype_of(wanted):
             # With -1 appended, the first `rank + 1` sizes tell a wrong rank too.
             end = [-1] * (len(wanted) + 1)
             actual = tf.concat([tf.raw_ops.Shape(input=tensor), end], 0)[: len(end)]

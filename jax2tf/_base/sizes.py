@@ -82,11 +82,9 @@ class Sizes:
 
     def _solve_one(self, dim: Any, tensor: tf.Tensor, axis: int) -> bool:
         """Uses `dim == tensor.shape[axis]`; false if other variables must be found first."""
-        known: list[tuple[int, list[Factor]]] = []
-        unknown: list[tuple[int, list[Factor]]] = []
-        for term in dimension_terms(dim):
-            (known if all(map(self._knows, term[1])) else unknown).append(term)
-        match unknown:
+        terms = list(dimension_terms(dim))
+        known = [term for term in terms if all(map(self._knows, term[1]))]
+        match [term for term in terms if term not in known]:
             case []:
                 return True
             case [(coefficient, [str(name)])]:
@@ -117,7 +115,9 @@ class Sizes:
             return self.variables[factor]
         operands = [self.size(dim) for dim in factor[1]]
         on_integers, on_tensors = _OPERATIONS[factor[0]]
-        return (on_integers if all(isinstance(v, int) for v in operands) else on_tensors)(*operands)
+        if all(isinstance(operand, int) for operand in operands):
+            return on_integers(*operands)
+        return on_tensors(*operands)
 
     @staticmethod
     def _sum(values: Sequence[Size]) -> Size:

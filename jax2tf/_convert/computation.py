@@ -25,6 +25,8 @@ from .._compat.tensorflow import tf_runtime
 from .._xla import Module, Shardings, Target, call_region
 from .derivatives import differentiable, jvp_jaxpr, vjp_jaxpr
 
+type ConcreteFunction = tf.types.experimental.ConcreteFunction
+type Tangent = tf.Tensor | tf.IndexedSlices | None
 type Gradients = list[tf.Tensor | None]
 
 BACKENDS = ("xla", "tf", "auto")
@@ -178,7 +180,7 @@ class Computation:
 
         return execute
 
-    def _concrete(self, fn: Callable[[Tensors], Tensors]) -> Any:
+    def _concrete(self, fn: Callable[[Tensors], Tensors]) -> ConcreteFunction:
         function = tf.function(lambda *args: fn(list(args)), autograph=False)
         return function.get_concrete_function(*map(tensor_spec, self.jaxpr.in_avals))
 
@@ -202,7 +204,7 @@ class Computation:
             return results
         saved_vjp = self._vjp_for_saving()
 
-        def backward(*cotangents: Any) -> Gradients:
+        def backward(*cotangents: Tangent) -> Gradients:
             return self._backward(saved_vjp, [*fixed(), *args], *cotangents)[self._fixed :]
 
         return _with_gradient(results, args, backward)
@@ -214,9 +216,9 @@ class Computation:
 
     def gradient_error(self) -> Exception | None:
         """What stands in the way of a gradient, if anything does."""
-        if not self.varies:
-            return None
-        return self._saved_vjp if isinstance(self._saved_vjp, Exception) else None
+        if self.varies and isinstance(self._saved_vjp, Exception):
+            return self._saved_vjp
+        return None
 
     def gradient_reads(self, index: int) -> bool:
         """Whether the gradient, as plain ops, needs that argument."""
@@ -255,7 +257,7 @@ class Computation:
         return lambda args: function(*args)
 
     def _backward(
-        self, vjp: Callable[[Tensors], Tensors] | None, args: Tensors, *cotangents: Any
+        self, vjp: Callable[[Tensors], Tensors] | None, args: Tensors, *cotangents: Tangent
     ) -> Gradients:
         if tf_runtime.is_saving():
             refuse_callbacks(self._expanded, "a SavedModel")
@@ -273,7 +275,7 @@ class Computation:
                 gradients = _failing([args[index] for index in self.varied_args], error)
         return _placed(gradients, self.varied_args, len(args))
 
-    def _forward(self, args: Tensors, *tangents: Any) -> Gradients:
+    def _forward(self, args: Tensors, *tangents: Tangent) -> Gradients:
         self._require_gradient()
         dense = self._dense(args, tangents, self.jaxpr.in_avals, self.varied_args)
         results = self._jvp([*args, *dense])
@@ -284,11 +286,15 @@ class Computation:
             raise LookupError(f"Gradient explicitly disabled. Reason: {_NO_GRADIENT}")
 
     def _dense(
-        self, args: Tensors, tangents: Sequence[Any], avals: Sequence[Any], varied: Sequence[int]
+        self,
+        args: Tensors,
+        tangents: Sequence[Tangent],
+        avals: Sequence[Any],
+        varied: Sequence[int],
     ) -> Tensors:
         """The (co)tangents at the positions `varied`, as tensors of their full shapes."""
 
-        def full(tangent: Any, aval: Any) -> tf.Tensor:
+        def full(tangent: Tangent, aval: Any) -> tf.Tensor:
             if type(tangent) is tf_runtime.EagerTensor:
                 return tangent
             spec = tensor_spec(aval)
@@ -310,7 +316,9 @@ class Computation:
     def _jvp(self) -> Computation:
         return self._derivative("jvp", jvp_jaxpr, reverse=False)
 
-    def _derivative(self, kind: str, derive: Callable[..., Any], reverse: bool) -> Computation:
+    def _derivative(
+        self, kind: str, derive: Callable[..., core.Jaxpr], reverse: bool
+    ) -> Computation:
         shardings = self._shardings
         if shardings is not None:
             given = tuple(shardings.arguments[index] for index in self.varied_args)
@@ -329,13 +337,13 @@ class Computation:
             )
 
 
-def _with_gradient(results: Tensors, args: Tensors, backward: Callable[..., Any]) -> Tensors:
+def _with_gradient(results: Tensors, args: Tensors, backward: Callable[..., Gradients]) -> Tensors:
     """Unlike PreventGradient, this leaves no op that ONNX's and TF.js's converters reject."""
     # TensorFlow never forgets a custom gradient, so it gets no more than a weak reference.
     tf_runtime.keep_with_graph(backward)
     reference = weakref.ref(backward)
 
-    def gradient(*cotangents: Any) -> Any:
+    def gradient(*cotangents: Tangent) -> Gradients:
         if (function := reference()) is None:
             raise TypeError(_LEFT_BEHIND)
         return function(*cotangents)

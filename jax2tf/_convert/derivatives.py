@@ -18,6 +18,8 @@ from .._base.jaxprs import argument_specs, equations, first_callback
 from .._base.rerun import rerun
 from .open_convolutions import with_separate_padding
 
+type Arrays = list[jax.Array]
+
 
 def differentiable(avals: Sequence[Any]) -> list[int]:
     """The positions of the values that have derivatives."""
@@ -27,20 +29,21 @@ def differentiable(avals: Sequence[Any]) -> list[int]:
 def vjp_jaxpr(jaxpr: core.Jaxpr, varied: Sequence[int]) -> core.Jaxpr:
     restricted = functools.partial(_restricted, with_separate_padding(jaxpr), varied)
 
-    def vjp(args: list[Any], cotangents: list[Any]) -> list[Any]:
+    def vjp(args: Arrays, cotangents: Arrays) -> Arrays:
         pullback = _quietly(jaxpr, lambda args: jax.vjp(*restricted(args))[1], args)
         # TensorFlow's complex gradients are the conjugates of JAX's.
         return _conjugated(pullback(_conjugated(cotangents))[0])
 
-    return jax.make_jaxpr(vjp)(argument_specs(jaxpr.in_avals), _tangent_specs(jaxpr.out_avals))
+    results = [jaxpr.out_avals[index] for index in differentiable(jaxpr.out_avals)]
+    return jax.make_jaxpr(vjp)(argument_specs(jaxpr.in_avals), argument_specs(results))
 
 
 def jvp_jaxpr(jaxpr: core.Jaxpr, varied: Sequence[int]) -> core.Jaxpr:
-    def jvp(args: list[Any], tangents: list[Any]) -> list[Any]:
+    def jvp(args: Arrays, tangents: Arrays) -> Arrays:
         fn, primals = _restricted(jaxpr, varied, args)
         return jax.jvp(fn, [primals], [tangents])[1]
 
-    def transposed_vjp(args: list[Any], tangents: list[Any]) -> list[Any]:
+    def transposed_vjp(args: Arrays, tangents: Arrays) -> Arrays:
         results, pullback = jax.vjp(*_restricted(jaxpr, varied, args))
         try:
             return jax.linear_transpose(pullback, results)((tangents,))[0]
@@ -63,20 +66,16 @@ def _quietly(jaxpr: core.Jaxpr, fn: Callable[..., Any], *args: Any) -> Any:
     if first_callback(jaxpr) is None and not any(embedded_functions(jaxpr)):
         return fn(*args)
     repeated, result = jax.make_jaxpr(fn, return_shape=True)(*args)
-    silenced: dict[str, Any] = (
-        dict.fromkeys(("debug_print", "debug_callback"), lambda *_, **__: []) | SILENCED
-    )
-    return jax.tree.unflatten(
-        jax.tree.structure(result), rerun(repeated, jax.tree.leaves(args), silenced)
-    )
+    leaves = rerun(repeated, jax.tree.leaves(args), SILENCED)
+    return jax.tree.unflatten(jax.tree.structure(result), leaves)
 
 
 def _restricted(
-    jaxpr: core.Jaxpr, positions: Sequence[int], args: list[Any]
-) -> tuple[Callable[..., Any], list[Any]]:
+    jaxpr: core.Jaxpr, positions: Sequence[int], args: Arrays
+) -> tuple[Callable[..., Any], Arrays]:
     """The function from those arguments to the differentiable results, and the former."""
 
-    def fn(values: list[Any]) -> list[Any]:
+    def fn(values: Arrays) -> Arrays:
         varied = dict(zip(positions, values))
         results = core.jaxpr_as_fun(jaxpr)(*(varied.get(i, arg) for i, arg in enumerate(args)))
         return [results[index] for index in differentiable(jaxpr.out_avals)]
@@ -84,9 +83,5 @@ def _restricted(
     return fn, [args[index] for index in positions]
 
 
-def _tangent_specs(avals: Sequence[Any]) -> list[jax.ShapeDtypeStruct]:
-    return argument_specs([avals[index] for index in differentiable(avals)])
-
-
-def _conjugated(values: Sequence[Any]) -> list[Any]:
+def _conjugated(values: Sequence[jax.Array]) -> Arrays:
     return [jnp.conj(value) if jnp.iscomplexobj(value) else value for value in values]

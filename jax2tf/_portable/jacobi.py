@@ -75,7 +75,7 @@ def svd(
 
 
 def _chosen(subset_by_index: tuple[int, int] | None) -> slice:
-    return slice(*subset_by_index or [None])
+    return slice(None) if subset_by_index is None else slice(*subset_by_index)
 
 
 def _scaled(a: jax.Array) -> tuple[jax.Array, jax.Array]:

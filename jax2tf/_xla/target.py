@@ -79,7 +79,7 @@ def checked_platforms(names: Sequence[str], argument: str) -> tuple[str, ...]:
     if not (names and isinstance(names, list | tuple) and all(n in _PLATFORMS for n in names)):
         raise ValueError(
             f"{argument} must be a sequence containing a subset of "
-            f"{{{repr(_PLATFORMS)[1:-1]}}}, but got {names!r}."
+            f"{{'cpu', 'cuda', 'rocm', 'tpu'}}, but got {names!r}."
         )
     return tuple(dict.fromkeys(names))
 

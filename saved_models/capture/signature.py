@@ -48,7 +48,7 @@ class Signature:
       jax2tf.save("autoencoder", signatures, params=params)
     """
 
-    fn: Callable[..., PyTree] | jax.export.Exported
+    fn: Any
     inputs: PyTree[tf.TensorSpec] = None
     params: PyTree = None
     _: dataclasses.KW_ONLY

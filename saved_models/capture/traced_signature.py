@@ -69,11 +69,10 @@ class TracedSignature:
         """Returns the specs of the JAX function's arguments."""
         preprocess = self.signature.preprocess
         specs = jax.tree.leaves(self.arguments)
-        self.argument_names = (
-            positional_names(preprocess)
-            if preprocess
-            else self.model.convention.argument_names(len(self.arguments))
-        )
+        if preprocess:
+            self.argument_names = positional_names(preprocess)
+        else:
+            self.argument_names = self.model.convention.argument_names(len(self.arguments))
         names = naming.input_names(self.argument_names, self.arguments)
         self.inputs = {n: tf.TensorSpec(s.shape, s.dtype, n) for n, s in zip(names, specs)}
         if preprocess is None:
@@ -192,14 +191,9 @@ class TracedSignature:
     def operands(self, inputs: Sequence[tf.Tensor]) -> Tensors:
         """The JAX function's flat arguments for a client's inputs, behind checks of shapes."""
         if self.preprocess:
-            inputs = list(inputs)
-            for index, (name, spec) in enumerate(self.inputs.items()):
-                if spec.shape.rank is not None:
-                    aval, tensor = self.input_avals[index], inputs[index]
-                    (inputs[index],) = check_shapes(
-                        [name], [aval], [tensor], distrust_static_shapes=True
-                    )
-            inputs = self.preprocess(inputs)
+            inputs = self.preprocess(
+                list(map(self._checked, self.inputs, self.input_avals, inputs))
+            )
         inputs = check_shapes(
             self._names, self.avals, inputs, distrust_static_shapes=not self.preprocess
         )
@@ -207,6 +201,11 @@ class TracedSignature:
         for operand, aval in zip(operands, self.avals):
             operand.set_shape(tensor_spec(aval).shape)
         return operands
+
+    def _checked(self, name: str, aval: jax.ShapeDtypeStruct, tensor: tf.Tensor) -> tf.Tensor:
+        if self.inputs[name].shape.rank is None:
+            return tensor
+        return check_shapes([name], [aval], [tensor], distrust_static_shapes=True)[0]
 
     def answer(self, results: Sequence[tf.Tensor]) -> dict[str, tf.Tensor]:
         """What the client gets for the JAX function's flat outputs."""

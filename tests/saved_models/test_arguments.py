@@ -37,6 +37,16 @@ def test_an_einsum_joins_the_sizes_of_one_letter(tmp_path):
     assert_same(model(floats(2, 3, 5), floats(2, 3)), fn(floats(2, 3, 5), floats(2, 3)))
 
 
+@pytest.mark.parametrize(
+    "fn", [lambda x, y: x @ y.T, jax.jit(jnp.multiply), lambda x, y: jnp.concatenate([x, y])]
+)
+def test_sizes_that_must_be_equal_become_one_whatever_jax_calls_the_error(tmp_path, fn):
+    model, (x, y) = reloaded(tmp_path, fn, [SEQUENCE] * 2), floats(2, 3, 5)
+    assert_same(model(x, y), fn(x, y))
+    with pytest.raises(tf.errors.InvalidArgumentError, match="has shape"):
+        model(x, y[:, :4])
+
+
 def test_sizes_that_the_author_named_stay_apart(tmp_path):
     with pytest.raises(jax2tf.ShapeError, match="give equal sizes one name"):
         jax2tf.save(tmp_path, jnp.add, [SEQUENCE] * 2, polymorphic_shapes=["b, n", "b, m"])

@@ -1,10 +1,12 @@
 """Models of Flax, Equinox and Keras save with no glue, and their state keeps advancing."""
 
 import concurrent.futures
+import dataclasses
 import functools
 import os
 import subprocess
 import sys
+import types
 
 import equinox as eqx
 import jax
@@ -15,6 +17,7 @@ import tensorflow as tf
 from flax import linen as nn
 
 import jax2tf
+from jax2tf.saved_models.capture import libraries
 from jax2tf.saved_models.verify.replay import loaded
 from tests.support import cpp_loader
 from tests.support.saving import ROWS, X, assert_same, floats, names, reloaded, without_jax
@@ -336,6 +339,42 @@ def test_state_inside_a_plain_object(tmp_path):
 
     saved = reloaded(tmp_path, functools.partial(Counter().step), [ROWS])
     assert_same([saved(X), saved(X)], [X, 2 * X])
+
+
+BOXES = """
+import contextlib, boxes
+from jax2tf.saved_models.capture.parameters import Parameter
+
+STATEFUL = (boxes.Box,)
+convention = lambda fn, params: None
+stores = lambda found: [Store(entry.item) for entry in found]
+
+class Store:
+    def __init__(self, box):
+        self.box, self.parameters = box, [Parameter("box", box.value, id(box), False, "found")]
+
+    @contextlib.contextmanager
+    def lend(self, call):
+        twin = call.stand_ins[id(self.box)] = boxes.Box(call.values[self.parameters[0]])
+        yield
+        call.values[self.parameters[0]] = twin.value
+"""
+
+
+def test_a_library_is_one_file_that_is_read_only_if_the_user_imported_it(tmp_path, monkeypatch):
+    (tmp_path / "boxes.py").write_text(BOXES)
+    (tmp_path / "not_imported.py").write_text("raise ImportError")
+    Box = dataclasses.make_dataclass("Box", ["value"])
+    monkeypatch.setitem(sys.modules, "boxes", types.SimpleNamespace(Box=Box))
+    monkeypatch.setattr(libraries, "__path__", [*libraries.__path__, str(tmp_path)])
+    box = Box(jnp.zeros(4))
+
+    def accumulate(x):
+        box.value += x.sum(0)
+        return box.value
+
+    saved = reloaded(tmp_path / "model", accumulate, [ROWS])
+    assert_same([saved(X), saved(X)], [X.sum(0), 2 * X.sum(0)])
 
 
 KERAS = """

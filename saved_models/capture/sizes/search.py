@@ -65,17 +65,11 @@ def _satisfying(conditions: Sequence[Question], preferred: dict[str, int]) -> di
             return values
         weights[current > 0] *= 2  # a condition that stays unmet comes to outweigh the others
         steps = [sign * int(miss) for miss in current for sign in (1, -1)]
-        moves = [
-            (
-                weights @ _misses(conditions, values | {name: size}),
-                abs(size - preferred[name]),
-                name,
-                size,
-            )
-            for name, value in values.items()
-            for size in {*_USUAL_SIZES, *(value + step for step in steps)}
-            if size > 0
-        ]
+        moves = []  # the best leaves the least unmet, and then strays the least
+        for name, value in values.items():
+            for size in {*_USUAL_SIZES, *(value + step for step in steps if value + step > 0)}:
+                unmet = weights @ _misses(conditions, values | {name: size})
+                moves.append((unmet, abs(size - preferred[name]), name, size))
         *_, name, size = min(moves)
         values = values | {name: size}
     return None
