@@ -142,7 +142,7 @@ class Callee:
             if op.type == "IdentityN":
                 adopt_gradient(op)
         key = fingerprint(concrete), flat_call.tree
-        traces[key] = traces.pop(key, None) or self._function(concrete, avals)
+        traces[key] = traces.pop(key) if key in traces else self._function(concrete, avals)
         if len(traces) > _KEPT_BEHAVIOURS:
             del traces[next(iter(traces))]
 
