@@ -85,6 +85,14 @@ def test_a_nonlinear_custom_gradient_has_no_forward_mode():
         jax.jvp(fn, [2.0], [5.0])
 
 
+def test_stateless_python_code_in_a_gradient_has_no_forward_mode():
+    clip = lambda dy: tf.numpy_function(np.clip, [dy, -1.0, 1.0], tf.float32, stateful=False)
+    fn = jax2tf.call_tf(tf.custom_gradient(lambda x: (tf.identity(x), clip)))
+    assert jax.grad(lambda x: 5 * fn(x))(2.0) == 1
+    with pytest.raises(jax2tf.ConversionError, match="forward mode needs a linear gradient"):
+        jax.jvp(fn, [2.0], [5.0])
+
+
 def test_tapes_inside_the_function(staging):
     def slope(x):
         with tf.GradientTape() as tape:

@@ -20,7 +20,7 @@ _SELF_CONTAINED = (
     "XlaCallModule", "TensorArray", "Stack", "VarHandleOp", "HashTable", "Const", "Empty",
     "DeviceIndex",
 )  # fmt: skip
-PYTHON_CALLS = ("PyFunc", "EagerPyFunc")
+PYTHON_CALLS = ("PyFunc", "PyFuncStateless", "EagerPyFunc")
 CHECKS = ("Assert", "CheckNumerics", "CheckNumericsV2")
 
 
