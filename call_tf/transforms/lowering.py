@@ -10,10 +10,12 @@ from jax.interpreters import mlir
 
 from jax2tf._base import embedded
 from jax2tf._base.dtypes import tensor_spec
-from jax2tf._base.errors import ConversionError
+from jax2tf._base.errors import ConversionError, ShapeError
 from jax2tf._base.graphs.effects import CHECKS
 from jax2tf._base.graphs.random_ops import differs_in_xla
 from jax2tf._base.graphs.walk import walk
+from jax2tf._base.sizes import Sizes
+from jax2tf._base.types import Tensors
 from jax2tf._compat.jax.primitives import (
     emit_custom_call,
     emit_host_call,
@@ -148,13 +150,32 @@ def _graph_call(
             "call_tf_graph=True only support exporting by jax2tf.convert currently. "
             "Leave it out to run the function under jit."
         )
-    functions.append(trace(function.emit, list(map(tensor_spec, function.in_avals))))
+    build = lambda *tensors: _with_promised_shapes(function, ctx.avals_out, tensors)
+    functions.append(trace(build, list(map(tensor_spec, function.in_avals))))
     config = {
         "called_index": mlir.i64_attr(len(functions) - 1),
         "has_token_input_output": ir.BoolAttr.get(effect == ORDERED),
     }
     attributes = {"tf.backend_config": ir.DictAttr.get(config)}
     return emit_custom_call(ctx, "tf.call_tf_function", args, effect, attributes)
+
+
+def _with_promised_shapes(
+    function: TfFunction, avals: Sequence[Aval], args: Sequence[tf.Tensor]
+) -> Tensors:
+    """XLA drops assertions, but it refuses to reshape a result that has another size."""
+    try:
+        sizes = Sizes.solve(function.in_avals, args)
+        shapes = [sizes.shape(aval.shape) for aval in avals]
+    except ShapeError:  # the arguments don't tell the sizes
+        results = function.emit(*args)
+        if function.origin.out_shapes or all(r.shape.is_fully_defined() for r in results):
+            return results
+        raise ShapeError(
+            f"call_tf: with call_tf_graph=True, the shapes that {function.name} returns can't be "
+            "checked against those of its arguments. Declare them with output_shape_dtype."
+        ) from None
+    return list(map(tf.reshape, function.emit_checked(args, avals, sizes), shapes))
 
 
 mlir.register_lowering(call_p, _lower_call, cacheable=False)

@@ -367,6 +367,18 @@ def test_graph_calls_stay_tensorflow_functions(tmp_path):
         jax.jit(kept)(X)
 
 
+def test_graph_calls_check_a_symbolic_result_size():
+    head = jax2tf.call_tf(lambda x: x[:100_000], call_tf_graph=True)
+    fn = jax2tf.convert(lambda x: head(x).mean(), polymorphic_shapes=["n"])
+    fn = tf.function(fn, [tf.TensorSpec([None])], autograph=False)
+    assert fn(tf.ones(4)) == 1
+    with pytest.raises(tf.errors.InvalidArgumentError, match="200000"):
+        fn(tf.ones(200_000))
+    flat = jax2tf.convert(lambda x: head(x.ravel()), polymorphic_shapes=["b, t"])
+    with pytest.raises(jax2tf.ShapeError, match="Declare them with output_shape_dtype"):
+        tf.function(flat, [tf.TensorSpec([None, None])], autograph=False)(ROWS)
+
+
 @pytest.mark.parametrize("ordered", [False, True])
 def test_graph_calls_that_xla_cannot_compile_are_left_to_the_runtime(ordered, tmp_path):
     show = jax2tf.call_tf(tf.print, call_tf_graph=True, ordered=ordered)
