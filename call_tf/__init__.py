@@ -6,8 +6,7 @@ transformation derives another `TfFunction`: `state` makes variables and randomn
 """
 
 from .api import call_tf
-from .inputs import fit_input, with_fitted_inputs
-from .model import TfModel, from_tf, make_model
+from .model import TfModel, fit_input, from_tf, make_model, with_fitted_inputs
 from .transforms import autodiff, batching, lowering  # noqa: F401 (they register rules)
 
 __all__ = ["TfModel", "call_tf", "fit_input", "from_tf", "make_model", "with_fitted_inputs"]

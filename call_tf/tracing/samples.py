@@ -86,8 +86,6 @@ def _sample[T](function: TfFunction, measure: Callable[[TfFunction], T]) -> dict
 
 def _fit(sizes: dict[Point, int], variables: Sequence[Any]) -> Any:
     """The polynomial with integer coefficients that has these values, or None."""
-    if len(set(sizes.values())) == 1:
-        return next(iter(sizes.values()))
     # The large points would swamp the fit, so they only check it.
     usual = {point: size for point, size in sizes.items() if max(point) < _LARGE}
     matrix = np.array(list(map(_monomials, usual)), float)

@@ -108,10 +108,8 @@ def _require_faithful(function: TfFunction, effect: Effect) -> None:
             "compiles for fixed ones only. Fix the shapes, apply the function to each row with "
             "jax.vmap, or export the program with jax2tf.convert or jax2tf.save."
         )
-    if effect is None:
-        return
     for op in walk(function.origin.concrete.graph):
-        if op.type in (*CHECKS, "Print", "PrintV2"):
+        if effect and op.type in (*CHECKS, "Print", "PrintV2"):
             remedy = "To export it without that op, pass has_side_effects=False to call_tf"
             raise _not_exportable(function, f"has the {op.type} op '{op.name}'", remedy)
 

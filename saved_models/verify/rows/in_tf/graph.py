@@ -42,9 +42,7 @@ def follow(
 
 
 def _keeps_state(op: tf.Operation) -> bool:
-    if op.type.startswith(("TensorArray", "Stack")):
-        return True
-    return kind(op) in (Kind.VARIABLE, Kind.OPAQUE)
+    return op.type.startswith(("TensorArray", "Stack")) or kind(op) in (Kind.VARIABLE, Kind.OPAQUE)
 
 
 def _run(graph: tf.Graph, facts: Sequence[Fact], role: str) -> list[Fact]:
