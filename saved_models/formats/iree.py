@@ -14,8 +14,7 @@ from jax.extend import core
 from jax2tf._base.errors import ConversionError, import_extra
 from jax2tf._base.types import PyTree, StrPath
 from jax2tf._compat.jax import exports, stablehlo
-from jax2tf._xla import Target, refuse_jaxlib_kernels, written_for
-from jax2tf._xla.lowerings import portable_rules
+from jax2tf._xla import Target, portable_rules, refuse_jaxlib_kernels, written_for
 
 from ..capture.signature import Signature
 from ..capture.traced_signature import TracedSignature
