@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from benchmarks._model import TOKEN_IDS, Model, floats, ids, random_inputs
-from benchmarks.networks import by_hand, linen, modules
+from benchmarks.networks import by_hand, held_out, linen, modules
 from examples import hub, minilm, mobilenet
 
 
@@ -91,6 +91,16 @@ FAMILIES: dict[str, dict[str, Callable[[], Model]]] = {
     "recurrent": {"lstm": partial(from_linen, linen.LstmTagger(), floats(100, 80), large=32)},
     "numerical": {"pendulum": pendulum},
 }
+# These show how far the gains carry over to other programs, so nothing may be tuned to them.
+HELD_OUT: dict[str, Callable[[], Model]] = {
+    "conformer": partial(from_linen, held_out.Conformer(), floats(200, 80), large=8),
+    "graph": partial(from_linen, held_out.GraphNetwork(), floats(128, 16), ids(512, 2), large=16),
+    "mixer": partial(from_linen, held_out.Mixer(), floats(96, 96, 3), large=8),
+    "gru": partial(from_linen, held_out.GruClassifier(), ids(64), large=32),
+    "forecaster": partial(from_linen, held_out.Forecaster(), floats(256, 8), large=16),
+    "kalman": partial(from_linen, held_out.KalmanFilter(), floats(200), large=256),
+}
+FAMILIES |= {name: {name: build} for name, build in HELD_OUT.items()}
 MODELS = {name: build for family in FAMILIES.values() for name, build in family.items()}
 
 
