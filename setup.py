@@ -28,6 +28,7 @@ EXTRAS["bench"] = [
 EXTRAS["test"] = [
     *FEATURES,
     *("pytest", "pytest-xdist", "pytest-cov", "hypothesis", "ruff", "mypy", "uv"),
+    "import-linter",
     *("flax", "equinox", "onnxruntime"),
     *("psutil", "pyyaml", "check-jsonschema", "kubernetes-validate"),
 ]
@@ -38,7 +39,10 @@ setup(
     description="Convert JAX to TensorFlow, call TensorFlow from JAX, and serve the result.",
     license="Apache-2.0",
     python_requires=">=3.14,<3.15",  # TensorFlow has no build for 3.15
-    package_dir=FOLDERS,
+    # mypy cannot follow the import hook of an editable install, so that install adds a folder to
+    # the path instead. The folder holds nothing but a link to jax2tf/.
+    package_dir={"": ".editable", **FOLDERS},
+    options={"editable_wheel": {"mode": "compat"}},
     packages=sorted(
         {
             *FOLDERS,

@@ -10,6 +10,21 @@ from tests.test_docs import ROOT, blocks
 
 
 @pytest.mark.slow
+def test_mypy_sees_an_editable_install_from_another_folder(tmp_path):
+    def run(*command):
+        return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout
+
+    run("git", "clone", ROOT, "clone")
+    run(find_uv_bin(), "venv", "--python", sys.executable, "env")
+    run(find_uv_bin(), "pip", "install", "--python", "env", "--no-deps", "--editable", "clone")
+    (tmp_path / "use.py").write_text("import jax2tf\n\njax2tf.save('model', abs, backend=1)\n")
+    found = run(sys.executable, "-m", "mypy", "--python-executable=env/bin/python", "use.py")
+    assert 'use.py:3: error: Argument "backend" to "save" has incompatible type' in found
+    find = "import importlib.util; print(importlib.util.find_spec('primitives'))"
+    assert run("env/bin/python", "-c", find) == "None\n"
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_readme_example_runs_in_an_empty_environment(source, tmp_path):
     def run(*command, status=0):
