@@ -23,7 +23,8 @@ EXTRAS["examples"] += EXTRAS["serve"]  # the demo ends by serving its model
 FEATURES = sorted({name for names in EXTRAS.values() for name in names})
 EXTRAS["bench"] = [
     *FEATURES,
-    *("flax", "equinox", "orbax-export", "tf2jax", "fastapi", "matplotlib", "py-cpuinfo"),
+    *("flax", "equinox", "tf2jax", "fastapi", "matplotlib", "py-cpuinfo"),
+    *("onnxruntime", "tf2onnx"),
 ]
 EXTRAS["test"] = [
     *FEATURES,

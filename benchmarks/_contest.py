@@ -1,7 +1,8 @@
-"""One model, exported and loaded by every bridge in each of its settings."""
+"""One model, exported and loaded by both bridges in each of their settings."""
 
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+import functools
+import tempfile
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,51 +14,70 @@ from benchmarks._loaded import Loaded
 from benchmarks._model import Model
 from benchmarks.harness import Call, Row, compare, surviving
 
-type Peers = Mapping[str, Sequence[Callable[[Model, Path], Path]]]
-
-UPSTREAM: Peers = {
-    "upstream": [_exporters.with_upstream, partial(_exporters.with_upstream, variables=False)]
-}
-ALL_PEERS: Peers = {**UPSTREAM, "orbax-export": [_exporters.with_orbax]}
+WITHOUT_XLA = "jax2tf without XLA"
+_FOLDER = tempfile.TemporaryDirectory()
 
 
 def jitted(fn: Callable[..., Any], params: Any, inputs: Sequence[np.ndarray]) -> list[Call]:
     """`jax.jit` with the weights as arguments, and as constants."""
     params, inputs = jax.device_put((params, inputs))
-    with_arguments, with_constants = jax.jit(fn), jax.jit(partial(fn, params))
+    with_arguments, with_constants = jax.jit(fn), jax.jit(functools.partial(fn, params))
     return [
         lambda: jax.block_until_ready(with_arguments(params, *inputs)),
         lambda: jax.block_until_ready(with_constants(*inputs)),
     ]
 
 
+def base_path(name: str, setting: str) -> Path:
+    """Where a run keeps one export of a model, so that several topics can time it."""
+    return Path(_FOLDER.name, name, setting)
+
+
+def upstream_exports(name: str, model: Model) -> list[Path]:
+    """The base paths of upstream's exports, with the weights as variables and as constants."""
+    paths = []
+    for setting in ("variables", "constants"):
+        path = base_path(name, setting)
+        with surviving(f"{name}, upstream"):
+            if not path.exists():
+                _exporters.with_upstream(model, path / "1", variables=setting == "variables")
+            paths.append(path)
+    return paths
+
+
 class Contest:
-    def __init__(self, name: str, model: Model, folder: Path, peers: Peers = ALL_PEERS) -> None:
-        self.name, self.model, self.folder = name, model, folder
-        self.loaded = {"jax2tf": [Loaded(_exporters.with_jax2tf(model, folder / "jax2tf"))]}
-        for peer, settings in peers.items():
-            self.loaded[peer] = []
-            for index, export in enumerate(settings):
-                with surviving(f"{name}, {peer}"):
-                    self.loaded[peer].append(Loaded(export(model, folder / f"{peer}{index}")))
+    def __init__(self, name: str, model: Model) -> None:
+        self.name, self.model = name, model
+        self.expected = functools.cache(self._expected)
 
-    def default(self, batch: int, target: float = 1) -> Row:
-        """What `save` writes when it is given no options."""
-        inputs = self.model.example(batch)
-        sides = {side: [one.bind(inputs) for one in some] for side, some in self.loaded.items()}
-        sides["jax.jit"] = jitted(self.model.fn, self.model.params, inputs)
-        expected = sides["jax.jit"][0]()
-        return compare(f"{self.name}, batch {batch}", sides, expected, target=target)
+    @functools.cached_property
+    def upstream(self) -> list[Loaded]:
+        return [Loaded(path / "1") for path in upstream_exports(self.name, self.model)]
 
-    def with_option(self, batch: int, option: str, value: str, **settings: Any) -> Row:
-        """One of `save`'s options, against upstream as it was. `settings` go to `compare`."""
+    def _expected(self, batch: int) -> Any:
+        return jax.jit(self.model.fn)(self.model.params, *self.model.example(batch))
+
+    def save(self, **options: Any) -> Loaded:
+        """Our export, with the model's two batch sizes declared as examples."""
+        path = base_path(self.name, "-".join(["jax2tf", *options.values()]))
+        if not path.exists():
+            examples = [self.model.example(batch) for batch in self.model.batches]
+            _exporters.with_jax2tf(self.model, path, examples=examples, **options)
+        return Loaded(path)
+
+    def race(
+        self,
+        ours: Loaded,
+        batch: int,
+        label: str = "",
+        *,
+        both_forms: bool = False,
+        **settings: Any,
+    ) -> Row:
+        """`both_forms` also times our model as a server without XLA runs it."""
         inputs = self.model.example(batch)
-        options = {option: value, "examples": [inputs]}
-        ours = Loaded(_exporters.with_jax2tf(self.model, self.folder / value, **options))
-        peers = [one.bind(inputs) for one in self.loaded["upstream"]]
-        return compare(
-            f'{self.name}, batch {batch}, {option}="{value}"',
-            {"jax2tf": ours.bind(inputs), "upstream": peers},
-            jax.jit(self.model.fn)(self.model.params, *inputs),
-            **settings,
-        )
+        sides = {"jax2tf": ours.bind(inputs), "upstream": [m.bind(inputs) for m in self.upstream]}
+        if both_forms:
+            sides[WITHOUT_XLA] = ours.without_xla.bind(inputs)
+        work = ", ".join(filter(None, [self.name, f"batch {batch}", label]))
+        return compare(work, sides, self.expected(batch), **settings)

@@ -1,4 +1,4 @@
-"""One model written as a SavedModel by each bridge, with the same signature."""
+"""One model written as a SavedModel by either bridge, with the same signature."""
 
 from pathlib import Path
 from typing import Any
@@ -52,18 +52,4 @@ def with_upstream(model: Model, path: Path, *, variables: bool = True) -> Path:
         lambda *inputs: converted(list(module.weights), *inputs), autograph=False, jit_compile=True
     )
     tf.saved_model.save(module, str(path), serve.get_concrete_function(*_specs(model)))
-    return path
-
-
-def with_orbax(model: Model, path: Path) -> Path:
-    from orbax import export as orbax_export  # Here, since the demo runs without it.
-
-    weights, structure = jax.tree.flatten(model.params)
-    module = orbax_export.JaxModule(
-        weights,
-        lambda weights, inputs: model.fn(jax.tree.unflatten(structure, weights), *inputs),
-        input_polymorphic_shape=_shapes(model),
-    )
-    serving = orbax_export.ServingConfig("serving_default", input_signature=[_specs(model)])
-    orbax_export.ExportManager(module, [serving]).save(str(path))
     return path

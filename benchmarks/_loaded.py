@@ -1,5 +1,6 @@
 """Calling a SavedModel as a server would. Nothing here imports JAX."""
 
+import functools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,17 @@ class Loaded:
     """A SavedModel whose signature has inputs named by `input_name`."""
 
     def __init__(self, path: Path) -> None:
+        self._path = path
         self._model = tf.saved_model.load(str(path))
+
+    @functools.cached_property
+    def without_xla(self) -> Loaded:
+        """A second copy, which answers as it does where the probe for XLA has failed."""
+        if not hasattr(self._model, "xla_works"):
+            return self
+        copy = Loaded(self._path)
+        copy._model.xla_works.assign(False)
+        return copy
 
     def bind(self, inputs: Sequence[np.ndarray]) -> Call:
         signature = self._model.signatures["serving_default"]

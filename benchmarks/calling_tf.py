@@ -37,10 +37,16 @@ def finished(fn: Callable[..., Any], *args: Any) -> harness.Call:
 def tiny_calls() -> Iterator[harness.Row]:
     x = jnp.arange(8.0)
     tiny = lambda v: tf.reduce_sum(tf.sin(v))
+    sides = {
+        "jax2tf": finished(jax.jit(jax2tf.call_tf(tiny)), x),
+        "upstream": finished(jax.jit(upstream.call_tf(tiny, has_side_effects=False)), x),
+        "upstream by default": finished(jax.jit(upstream.call_tf(tiny)), x),
+    }
+    note = "upstream has has_side_effects=False"
+    yield harness.compare("call_tf, tiny, jitted", sides, np.sin(x).sum(), target=2, note=note)
     for work, fn, transform, expected, target in [
-        ("jitted", tiny, jax.jit, np.sin(x).sum(), 8),
         ("eager", tiny, lambda fn: fn, np.sin(x).sum(), 3),
-        ("eager gradient", tiny, jax.grad, np.cos(x), None),
+        ("eager gradient", tiny, jax.grad, np.cos(x), 2),
         ("eager gradient of a tf.function", tf.function(tiny), jax.grad, np.cos(x), 2),
     ]:
         sides = {name: finished(transform(b.call_tf(fn)), x) for name, b in BRIDGES.items()}
@@ -130,6 +136,9 @@ def through_upstream(loaded: Any) -> tuple[Callable[..., Any], Any]:
         return tf.import_graph_def(graph.as_graph_def(), feeds, [graph.outputs[0].name])[0]
 
     declared = lambda x: jax.ShapeDtypeStruct((len(x), _CLASSES), x.dtype)
-    return lambda params, x: upstream.call_tf(fed, output_shape_dtype=declared(x))(
-        params, x
-    ), params
+
+    def apply(params: Any, x: jax.Array) -> jax.Array:
+        call = upstream.call_tf(fed, output_shape_dtype=declared(x), has_side_effects=False)
+        return call(params, x)
+
+    return apply, params

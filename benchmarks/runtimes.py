@@ -40,7 +40,7 @@ def run() -> Iterator[Row]:
         for quantize, tolerance in ((None, 1e-4), ("int8", 0.2)):
             report = save(jax2tf.save_tflite, model.inputs, quantize=quantize, examples=[images])
             yield compare(
-                "mobilenet in LiteRT, batch 1" + ', quantize="int8"' * bool(quantize),
+                f"mobilenet in LiteRT, batch 1, {quantize or 'float32'}",
                 {"jax2tf": in_litert(report.path.read_bytes(), image), "upstream": upstream},
                 expected,
                 tolerance=tolerance,

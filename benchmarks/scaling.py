@@ -20,7 +20,7 @@ EXPORTERS = {"jax2tf": _exporters.with_jax2tf, "upstream": _exporters.with_upstr
 
 def run() -> Iterator[Row]:
     export_time(1)  # The first export pays for imports.
-    yield with_growth(export_time(4), export_time(40))
+    yield dataclasses.replace(with_growth(export_time(4), export_time(40)), target=0.7)
     yield with_growth(loop_time(100), loop_time(1000))
 
 

@@ -1,19 +1,16 @@
-"""`jax2tf serve` against upstream's export behind FastAPI and uvicorn, on the same REST requests.
+"""`jax2tf serve` against upstream's export, on the same REST requests.
 
-Each side is reported at its best setting: ours with and without batching, FastAPI with its handler
-in a thread and on the event loop, and both with TensorFlow's usual threads and with one per op.
+Upstream has no server, and its exports need XLA. Its peer is the better of FastAPI with uvicorn,
+which is what its users write, and of our own server, which gives it batching too. Each side is
+reported at its best setting: with and without batching, FastAPI's handler in a thread and on the
+event loop, and with TensorFlow's usual threads and with one per op.
 """
 
 import contextlib
 import dataclasses
 import json
-import os
-import socket
 import statistics
-import subprocess
-import sys
 import tempfile
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -25,13 +22,17 @@ import numpy as np
 from benchmarks import _exporters, _fastapi_server, _load, families
 from benchmarks._loaded import input_name
 from benchmarks._model import TOKEN_IDS, Model
+from benchmarks._servers import server
 from benchmarks.harness import Row, check
 from examples import minilm
 
 ROUNDS = 3
 LENGTHS = range(8, 49, 5)
-PEER = "upstream + FastAPI"
+PEER = "upstream behind our server"
+FASTAPI = "upstream behind FastAPI"
 ONE_THREAD = {"TF_NUM_INTRAOP_THREADS": "1"}
+# XLA compiles for each batch size, so upstream's batches are padded to a few.
+FEW_BATCH_SIZES = "max_batch_size { value: 16 } allowed_batch_sizes: [1, 4, 16]"
 
 
 class Setting(NamedTuple):
@@ -94,40 +95,28 @@ def run(*names: str) -> Iterator[Row]:
 def servers(model: Model) -> Iterator[list[Setting]]:
     """Starts every setting of both sides."""
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
-        base = _exporters.with_jax2tf(model, Path(folder, "jax2tf"), version=1)
-        theirs = _exporters.with_upstream(model, Path(folder, "upstream"))
-        serve = ["jax2tf", "serve", f"--model_base_path={base}", "--port=0"]
+        ours = _exporters.with_jax2tf(model, Path(folder, "jax2tf"), version=1)
+        theirs = _exporters.with_upstream(model, Path(folder, "upstream", "1"))
+        batch_sizes = Path(folder, "batch_sizes")
+        batch_sizes.write_text(FEW_BATCH_SIZES)
         settings = []
-        for batching, threads in [(False, {}), (True, {}), (True, ONE_THREAD)]:
-            command = [*serve, f"--enable_batching={batching}", "--rest_api_port"]
-            port = stack.enter_context(server(command, threads))
-            settings.append(Setting("jax2tf", port, "/v1/models/default:predict"))
+        for side, base, flags in [
+            ("jax2tf", ours, []),
+            (
+                PEER,
+                theirs.parent,
+                [f"--batching_parameters_file={batch_sizes}", "--batch_without_proof"],
+            ),
+        ]:
+            serve = ["jax2tf", "serve", f"--model_base_path={base}", "--port=0"]
+            batching = ["--enable_batching", *flags]
+            for options, threads in [([], {}), (batching, {}), (batching, ONE_THREAD)]:
+                port = stack.enter_context(server([*serve, *options, "--rest_api_port"], threads))
+                settings.append(Setting(side, port, "/v1/models/default:predict"))
         for threads in ({}, ONE_THREAD):
             port = stack.enter_context(server([_fastapi_server.__name__, str(theirs)], threads))
-            settings += [Setting(PEER, port, route) for route in _fastapi_server.ROUTES]
+            settings += [Setting(FASTAPI, port, route) for route in _fastapi_server.ROUTES]
         yield settings
-
-
-@contextlib.contextmanager
-def server(command: Sequence[str], environment: Mapping[str, str]) -> Iterator[int]:
-    """Runs a Python module with a free port as its last argument, until the block ends."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    arguments = [sys.executable, "-m", *command, str(port)]
-    with subprocess.Popen(arguments, env={**os.environ, **environment}) as process:
-        try:
-            while not listens(port):
-                if process.poll() is not None:
-                    raise RuntimeError(f"{command[0]} did not start")
-                time.sleep(0.1)
-            yield port
-        finally:
-            process.terminate()
-
-
-def listens(port: int) -> bool:
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
 def measure(traffic: Traffic, settings: Sequence[Setting]) -> Iterator[Row]:
@@ -175,4 +164,6 @@ def summarize(work: str, rounds: Mapping[str, Sequence[_load.Load]]) -> Row:
         costs[side] = statistics.median(load.seconds / len(load.replies) for load in loads)
         p50, p99 = np.percentile([load.latencies for load in loads], [50, 99]) * 1000
         notes.append(f"{side}: {1 / costs[side]:,.0f} requests/s, p50 {p50:.1f}, p99 {p99:.1f} ms")
-    return Row(work, costs, target=2, note="; ".join(notes))
+    ours, *peers = costs.items()
+    best_peer_first = dict([ours, *sorted(peers, key=lambda peer: peer[1])])
+    return Row(work, best_peer_first, target=2, note="; ".join(notes))

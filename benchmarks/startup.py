@@ -30,4 +30,4 @@ def run(*names: str) -> Iterator[Row]:
                 check(f"{name}, {side}", answer, expected)
                 waits[side].append(seconds)
         best = {side: min(seconds) for side, seconds in waits.items()}
-        yield Row(f"{name}, load and first answer", best, target=2)
+        yield Row(f"{name}, load and first answer", best, target=1)

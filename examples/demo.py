@@ -15,7 +15,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from benchmarks._contest import UPSTREAM, Contest
+from benchmarks._contest import Contest
 from benchmarks._model import Model, floats
 from examples import hub, imagenet, mobilenet
 
@@ -34,11 +34,12 @@ def classify(path: Path, photo: bytes) -> None:
     show([label.decode() for label in answer["labels"].numpy()[0]], answer["scores"].numpy()[0])
 
 
-def race(folder: Path) -> None:
+def race() -> None:
     model = Model(mobilenet.mobilenet, hub.weights(mobilenet.MODEL), [floats(224, 224, 3)], (1, 8))
-    contest = Contest("mobilenet", model, folder, UPSTREAM)
+    contest = Contest("mobilenet", model)
+    ours = contest.save()
     for batch in model.batches:
-        row = contest.default(batch)
+        row = contest.race(ours, batch)
         times = ", ".join(f"{side} {seconds * 1e3:.1f} ms" for side, seconds in row.costs.items())
         print(f"  batch {batch}: {row.gain:.1f}x as fast as upstream ({times})")
 
@@ -85,7 +86,7 @@ def main(folder: Path) -> None:
     classify(base_path / "1", imagenet.photo("coffee.png"))
 
     print("\n3. Time the network against jax.experimental.jax2tf (upstream)")
-    race(folder)
+    race()
 
     print("\n4. Start `jax2tf serve` and send it a photo of a cat over REST", flush=True)
     body = {"instances": [{"b64": base64.b64encode(imagenet.photo("chelsea.png")).decode()}]}
