@@ -21,7 +21,7 @@ def test_mypy_sees_an_editable_install_from_another_folder(tmp_path):
     found = run(sys.executable, "-m", "mypy", "--python-executable=env/bin/python", "use.py")
     assert 'use.py:3: error: Argument "backend" to "save" has incompatible type' in found
     find = "import importlib.util; print(importlib.util.find_spec('primitives'))"
-    assert run("env/bin/python", "-c", find) == "None\n"
+    assert run("env/bin/python", "-I", "-c", find) == "None\n"
 
 
 @pytest.mark.slow
