@@ -4,17 +4,14 @@
 its nodes into ops by one of the `rules`.
 """
 
-import importlib
 from typing import TYPE_CHECKING
+
+import lazy_loader
 
 if TYPE_CHECKING:
     from .rules import Context, Declined, rule
 
 __all__ = ["Context", "Declined", "rule"]
 
-
-def __getattr__(name: str) -> object:
-    # The names load on first use, so that `ir` and `passes` import without TensorFlow.
-    if name not in __all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.rules"), name)
+# The names load on first use, so that `ir` and `passes` import without TensorFlow.
+__getattr__, __dir__, _ = lazy_loader.attach(__name__, submod_attrs={"rules": __all__})

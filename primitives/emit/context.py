@@ -6,13 +6,12 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from jax.core import ShapedArray
 from jax.extend import core
 
 from jax2tf._base.sizes import Size, Sizes
 from jax2tf._base.types import PyTree, Tensors
 
-from ..ir import Dim, trace
+from ..ir import Aval, Dim, trace
 from ..ir.profiles import LITE, Profile
 
 
@@ -49,8 +48,8 @@ class Context:
     """
 
     primitive: core.Primitive | None
-    in_avals: Sequence[ShapedArray]
-    out_avals: Sequence[ShapedArray]
+    in_avals: Sequence[Aval]
+    out_avals: Sequence[Aval]
     constants: Mapping[int, np.ndarray]
     # The branches or loop bodies of a control-flow equation, as functions of tensors.
     bodies: Sequence[Callable[..., Tensors]]
@@ -59,7 +58,7 @@ class Context:
     interpret: Callable[[core.Jaxpr, Sequence[tf.Tensor]], Tensors]
 
     @property
-    def out_aval(self) -> ShapedArray:
+    def out_aval(self) -> Aval:
         """The shape and dtype of the first result."""
         return self.out_avals[0]
 
@@ -90,7 +89,7 @@ class Context:
         return self.interpret(jaxpr, args)
 
     def lower(
-        self, fn: Callable[..., Any], *args: tf.Tensor, avals: Sequence[ShapedArray] | None = None
+        self, fn: Callable[..., Any], *args: tf.Tensor, avals: Sequence[Aval] | None = None
     ) -> PyTree[tf.Tensor]:
         """Converts a JAX function, so that a rule can be written in JAX.
 

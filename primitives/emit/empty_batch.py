@@ -5,8 +5,7 @@ would keep its bias and activation from fusing, so where the program's results a
 guard around the whole program does the job.
 """
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
 
 import tensorflow as tf
 
@@ -15,7 +14,7 @@ from jax2tf._base.sizes import Sizes
 from jax2tf._base.types import Tensors
 from jax2tf._compat.jax.jaxprs import dimension_terms, dimension_variables
 
-from ..ir import Graph, Node
+from ..ir import Dim, Graph, Node
 from .tensors import extend_to
 
 # These could notice the made-up row: by failing, by never ending, or by showing it to the user.
@@ -31,7 +30,7 @@ def run_guarded(
         return run(sizes, args)
     args = [
         extend_to(x, raised.shape(physical_shape(value.aval)))
-        if any(dimension_variables(dim) & raised.positive for dim in value.shape)
+        if _variables(value.shape) & raised.positive
         else x
         for x, value in zip(args, graph.inputs, strict=True)
     ]
@@ -41,7 +40,7 @@ def run_guarded(
     ]
 
 
-def _cut(x: tf.Tensor, shape: Any) -> tf.Tensor:
+def _cut(x: tf.Tensor, shape: list[int] | tf.Tensor) -> tf.Tensor:
     result = tf.slice(x, [0] * x.shape.rank, shape)
     result.set_shape(x.shape)
     return result
@@ -52,14 +51,10 @@ def _raised_sizes(graph: Graph, sizes: Sizes) -> Sizes:
     nodes = list(graph.walk())
     if any(node.has_effects or node.op in _OBSERVERS for node in nodes):
         return sizes
-    convolved = {
-        name
-        for node in nodes
-        if node.op == "conv_general_dilated"
-        for dim in node.output.shape
-        for name in dimension_variables(dim)
-    }
-    convolved -= {name for node in nodes for name in _dilated_variables(node)}
+    convolutions = [node for node in nodes if node.op == "conv_general_dilated"]
+    convolved = _variables(dim for node in convolutions for dim in node.output.shape)
+    # JAX's formula for the length of a dilated axis does not hold for an empty one.
+    convolved -= _variables(dim for node in convolutions for dim in _dilated_sizes(node))
     raised = {
         name: tf.maximum(sizes.variables[name], 1)
         for name in sorted(convolved)
@@ -69,20 +64,17 @@ def _raised_sizes(graph: Graph, sizes: Sizes) -> Sizes:
     return Sizes(sizes.variables | raised, positive=frozenset(raised)) if raised else sizes
 
 
-def _dilated_variables(node: Node) -> set[str]:
-    """JAX's formula for the length of a dilated axis does not hold for an empty one."""
-    if node.op != "conv_general_dilated":
-        return set()
-    spatial = node.params["dimension_numbers"].lhs_spec[2:]
-    return {
-        name
-        for axis, dilation in zip(spatial, node.params["lhs_dilation"])
-        if dilation > 1
-        for name in dimension_variables(node.inputs[0].shape[axis])
-    }
+def _variables(dims: Iterable[Dim]) -> set[str]:
+    return set().union(*map(dimension_variables, dims))
 
 
-def _vanishes(dim: Any, name: str) -> bool:
+def _dilated_sizes(convolution: Node) -> list[Dim]:
+    params, image = convolution.params, convolution.inputs[0]
+    spatial = zip(params["dimension_numbers"].lhs_spec[2:], params["lhs_dilation"])
+    return [image.shape[axis] for axis, dilation in spatial if dilation > 1]
+
+
+def _vanishes(dim: Dim, name: str) -> bool:
     """Whether the size is 0 whenever the variable is."""
     variables = dimension_variables(dim)
     if variables == {name}:

@@ -3,7 +3,6 @@
 import dataclasses
 import math
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -12,6 +11,7 @@ import tensorflow as tf
 from jax2tf._base.dtypes import is_key, physical_shape, to_tf
 from jax2tf._base.types import Tensors
 
+from ..ir import Aval
 from .context import Context
 from .tensors import broadcast, reshaped
 
@@ -44,6 +44,12 @@ def wider(dtype: tf.DType) -> tf.DType:
     return tf.int64 if dtype == tf.uint32 else tf.int32
 
 
+def _retyped(ctx: Context, change: Callable[[Aval], Aval]) -> Context:
+    return dataclasses.replace(
+        ctx, in_avals=list(map(change, ctx.in_avals)), out_avals=list(map(change, ctx.out_avals))
+    )
+
+
 def run_widened(
     emit: Emit, ctx: Context, operands: Sequence[tf.Tensor], missing: Collection[tf.DType]
 ) -> Tensors:
@@ -51,25 +57,25 @@ def run_widened(
     if not ctx.target.has_all_dtypes:
         missing = (*missing, *_RARE)
 
-    def widen(aval: Any) -> Any:
+    def widen(aval: Aval) -> Aval:
         dtype = to_tf(aval.dtype)
         if dtype in missing or is_storage_only(dtype):
             return jax.core.ShapedArray(aval.shape, np.dtype(wider(dtype).as_numpy_dtype))
         return aval
 
-    in_avals, out_avals = list(map(widen, ctx.in_avals)), list(map(widen, ctx.out_avals))
+    wide = _retyped(ctx, widen)
     constants = {
-        i: value if in_avals[i] is ctx.in_avals[i] else value.astype(in_avals[i].dtype)
+        i: value if wide.in_avals[i] is ctx.in_avals[i] else value.astype(wide.in_avals[i].dtype)
         for i, value in ctx.constants.items()
     }
-    wide = dataclasses.replace(ctx, in_avals=in_avals, out_avals=out_avals, constants=constants)
+    wide = dataclasses.replace(wide, constants=constants)
     # A rule that is written in JAX would narrow int64 again.
-    needs_64_bits = any(aval.dtype == np.int64 for aval in (*in_avals, *out_avals))
+    needs_64_bits = any(aval.dtype == np.int64 for aval in (*wide.in_avals, *wide.out_avals))
     with jax.enable_x64(needs_64_bits or jax.config.jax_enable_x64):
-        return _cast_all(emit(wide, _cast_all(operands, in_avals)), ctx.out_avals)
+        return _cast_all(emit(wide, _cast_all(operands, wide.in_avals)), ctx.out_avals)
 
 
-def _cast_all(tensors: Sequence[tf.Tensor], avals: Sequence[Any]) -> Tensors:
+def _cast_all(tensors: Sequence[tf.Tensor], avals: Sequence[Aval]) -> Tensors:
     return [tf.cast(x, to_tf(aval.dtype)) for x, aval in zip(tensors, avals, strict=True)]
 
 
@@ -81,15 +87,11 @@ def run_on_key_words(emit: Emit, ctx: Context, operands: Sequence[tf.Tensor]) ->
         if is_key(aval.dtype)
     }
 
-    def one_word(aval: Any) -> Any:
+    def one_word(aval: Aval) -> Aval:
         return jax.core.ShapedArray(aval.shape, np.dtype("uint32")) if is_key(aval.dtype) else aval
 
-    word_ctx = dataclasses.replace(
-        ctx,
-        in_avals=list(map(one_word, ctx.in_avals)),
-        out_avals=list(map(one_word, ctx.out_avals)),
-        constants={i: value for i, value in ctx.constants.items() if i not in words},
-    )
+    constants = {i: value for i, value in ctx.constants.items() if i not in words}
+    word_ctx = dataclasses.replace(_retyped(ctx, one_word), constants=constants)
     results = [
         emit(word_ctx, [dict(zip(words, chosen)).get(i, x) for i, x in enumerate(operands)])
         for chosen in zip(*words.values())
@@ -101,17 +103,14 @@ def run_flat(emit: Emit, ctx: Context, operands: Sequence[tf.Tensor]) -> Tensors
     """Runs an elementwise rule on vectors, for ranks at which kernels can't broadcast."""
     shape = ctx.out_aval.shape
 
-    def vector(aval: Any) -> Any:
+    def vector(aval: Aval) -> Aval:
         return jax.core.ShapedArray((math.prod(shape),), aval.dtype) if aval.shape else aval
 
-    def flatten(x: tf.Tensor, aval: Any) -> tf.Tensor:
+    def flatten(x: tf.Tensor, aval: Aval) -> tf.Tensor:
         whole = physical_shape(jax.core.ShapedArray(shape, aval.dtype))
         x = broadcast(ctx, x, physical_shape(aval), whole)
         return reshaped(ctx, x, physical_shape(vector(aval)))
 
-    flat = dataclasses.replace(
-        ctx, in_avals=list(map(vector, ctx.in_avals)), out_avals=list(map(vector, ctx.out_avals))
-    )
     vectors = [flatten(x, aval) if aval.shape else x for x, aval in zip(operands, ctx.in_avals)]
-    results = zip(emit(flat, vectors), ctx.out_avals)
+    results = zip(emit(_retyped(ctx, vector), vectors), ctx.out_avals)
     return [reshaped(ctx, x, physical_shape(aval)) for x, aval in results]

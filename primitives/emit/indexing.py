@@ -13,7 +13,9 @@ import numpy as np
 import tensorflow as tf
 from jax import lax
 
-from ..ir import is_static
+from jax2tf._base.types import Shape
+
+from ..ir import Dim, is_static
 from .context import Context
 from .kernel import tf_kernel
 
@@ -24,14 +26,14 @@ _INT32_MAX = np.iinfo(np.int32).max
 class Windows:
     """A batch of windows into an array. Every start is in bounds."""
 
-    batch: tuple[Any, ...]
-    sizes: Sequence[Any]
+    batch: Shape
+    sizes: Sequence[Dim]
     # By operand axis; a missing axis starts at zero. Each broadcasts to `batch`.
     starts: Mapping[int, Any]
     # Which windows were in bounds before clamping; None if all were.
     valid: jax.Array | None = None
 
-    def positions(self, shape: Sequence[Any], axes: range, kept: Sequence[int]) -> jax.Array:
+    def positions(self, shape: Sequence[Dim], axes: range, kept: Sequence[int]) -> jax.Array:
         """Indices into `axes` merged into one, shaped as the batch and then the `kept` sizes."""
         result = (*self.batch, *(self.sizes[axis] for axis in kept))
         strides = {axis: math.prod(shape[axis + 1 : axes.stop]) for axis in axes}
@@ -47,9 +49,9 @@ class Windows:
 
 
 def locate(
-    shape: Sequence[Any],
-    sizes: Sequence[Any],
-    indices: Any,
+    shape: Sequence[Dim],
+    sizes: Sequence[Dim],
+    indices: jax.Array | np.ndarray,
     index_axes: Sequence[int],
     batching: Mapping[int, int],
 ) -> Windows:
@@ -74,7 +76,7 @@ def locate(
     return Windows(batch, sizes, starts, valid)
 
 
-def clamp_starts(ctx: Context, starts: Sequence[Any], sizes: Sequence[Any]) -> dict[int, Any]:
+def clamp_starts(ctx: Context, starts: Sequence[jax.Array], sizes: Sequence[Dim]) -> dict[int, Any]:
     """Where a dynamic slice really starts, on the axes that it doesn't cover whole."""
     first = len(ctx.in_avals) - len(starts)
     return {
@@ -84,7 +86,7 @@ def clamp_starts(ctx: Context, starts: Sequence[Any], sizes: Sequence[Any]) -> d
     }
 
 
-def _clamp(start: Any, limit: Any) -> tuple[Any, Any]:
+def _clamp(start: Any, limit: Dim) -> tuple[Any, Any]:
     """`start` as an int32 in [0, limit], and where that left it alone (None: everywhere)."""
     if isinstance(start, np.ndarray) and is_static(limit):
         known = np.clip(start.astype(np.float64), 0, limit).astype(np.int32)
@@ -103,12 +105,12 @@ def _saturate_to_int32(index: jax.Array) -> jax.Array:
     return index.astype(np.int32)
 
 
-def _iota_along(shape: Sequence[Any], axis: int) -> jax.Array:
+def _iota_along(shape: Sequence[Dim], axis: int) -> jax.Array:
     thin = [size if i == axis else 1 for i, size in enumerate(shape)]
     return lax.iota(np.int32, shape[axis]).reshape(thin)
 
 
-def _scaled(index: Any, stride: Any) -> Any:
+def _scaled(index: Any, stride: Dim) -> Any:
     return index if stride == 1 else index * jnp.asarray(stride, np.int32)
 
 

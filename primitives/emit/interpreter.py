@@ -5,7 +5,6 @@ import contextlib
 import functools
 import re
 from collections.abc import Callable, MutableMapping, Sequence
-from typing import Any
 
 import jax
 import tensorflow as tf
@@ -100,7 +99,7 @@ def _constant(value: Value) -> tf.Tensor:
     return tf.constant(value.constant, to_tf(value.dtype))
 
 
-def _typed(result: Any, value: Value, node: Node) -> tf.Tensor:
+def _typed(result: object, value: Value, node: Node) -> tf.Tensor:
     """Holds a rule to the type that JAX gave, and tells TensorFlow the sizes that JAX knows."""
     spec = tensor_spec(value.aval)
     tensor = tf.convert_to_tensor(result, dtype_hint=spec.dtype)
@@ -114,6 +113,6 @@ def _typed(result: Any, value: Value, node: Node) -> tf.Tensor:
     return tensor
 
 
-def _name_scope(scope: str) -> contextlib.AbstractContextManager[Any]:
+def _name_scope(scope: str) -> contextlib.AbstractContextManager[object]:
     name = re.sub(r"[^A-Za-z0-9_./-]+", "_", scope).strip("_/-")
     return tf.name_scope(name) if name else contextlib.nullcontext()

@@ -15,9 +15,14 @@ import tensorflow as tf
 from jax.extend import core
 
 from jax2tf._base.dtypes import is_key
+from jax2tf._base.types import PyTree
+from jax2tf._compat.jax.definitions import definition
 
+from ..ir import Aval, Dim, DType
 from .context import Context
 from .registry import rule
+
+type Arrays = Sequence[jax.Array]
 
 _kernel_p = core.Primitive("tf_kernel")
 _kernel_p.multiple_results = True
@@ -26,22 +31,22 @@ _kernel_p.def_abstract_eval(lambda *_, function, avals: avals)
 
 @rule(_kernel_p.name)
 def _run_kernel(
-    ctx: Context, *operands: tf.Tensor, function: Callable[..., Any], avals: Any
+    ctx: Context, *operands: tf.Tensor, function: Callable[..., Any], avals: Sequence[Aval]
 ) -> list[tf.Tensor]:
     return tf.nest.flatten(function(*operands))
 
 
-def tf_kernels(function: Callable[..., Any], *args: Any, like: Sequence[Any]) -> list[jax.Array]:
+def tf_kernels(function: Callable[..., Any], *args: Any, like: Sequence[Aval]) -> list[jax.Array]:
     """Calls a TensorFlow function whose results have the shapes and dtypes of `like`."""
     avals = tuple(jax.core.ShapedArray(a.shape, a.dtype) for a in like)
     return _kernel_p.bind(*args, function=function, avals=avals)
 
 
 def tf_kernel(
-    function: Callable[..., tf.Tensor], *args: Any, shape: Sequence[Any], dtype: Any = None
+    function: Callable[..., tf.Tensor], *args: Any, shape: Sequence[Dim], dtype: DType = None
 ) -> jax.Array:
     """Calls a TensorFlow function with one result, by default of the first argument's dtype."""
-    result = jax.ShapeDtypeStruct(tuple(shape), args[0].dtype if dtype is None else dtype)
+    result = jax.core.ShapedArray(tuple(shape), args[0].dtype if dtype is None else np.dtype(dtype))
     return tf_kernels(function, *args, like=[result])[0]
 
 
@@ -79,7 +84,16 @@ def register_forms(
         jax_rule(name, widen=widen)(without_context(form))
 
 
-def computing_dtype(*dtypes: Any) -> np.dtype:
+def defined_by_jax(*names: str) -> None:
+    """Makes rules of the functions by which JAX itself lowers these primitives."""
+    register_forms({name: functools.partial(_as_jax_defines, name) for name in names}, widen=None)
+
+
+def _as_jax_defines(name: str, *operands: jax.Array, **params: Any) -> PyTree[jax.Array]:
+    return definition(name)(*operands, **params)
+
+
+def computing_dtype(*dtypes: DType) -> np.dtype:
     """The narrowest 32- or 64-bit type that can do the arithmetic of all of these."""
     for kind, narrow, wide in (
         (jax.numpy.complexfloating, np.complex64, np.complex128),

@@ -85,15 +85,23 @@ pointwise = functools.partial(rule, elementwise=True, widen=())
 
 
 def one_to_one(
-    ops: Mapping[str, Callable[..., tf.Tensor]], widen: Collection[tf.DType] | None = ()
+    ops: Mapping[str, Callable[..., Any]],
+    *,
+    elementwise: bool = False,
+    widen: Collection[tf.DType] | None = None,
 ) -> None:
-    """Makes elementwise rules of functions that take the operands and nothing else."""
+    """Like `rule`, for a table of functions that need no context."""
 
-    def as_rule(op: Callable[..., tf.Tensor]) -> Callable[..., tf.Tensor]:
-        return lambda ctx, *operands: op(*operands)
+    def as_rule(op: Callable[..., Any]) -> Callable[..., Any]:
+        function: Any = lambda ctx, *operands, **params: op(*operands, **params)
+        function.__signature__ = inspect.signature(op)
+        return function
 
     for name, op in ops.items():
-        pointwise(name, widen=widen)(as_rule(op))
+        rule(name, elementwise=elementwise, widen=widen)(as_rule(op))
+
+
+pointwise_table = functools.partial(one_to_one, elementwise=True, widen=())
 
 
 def apply_rule(
@@ -136,7 +144,7 @@ def _keywords(found: Rule, params: Mapping[str, Any]) -> dict[str, Any]:
     return {key: _with_python_ints(value) for key, value in params.items() if key in known}
 
 
-def _with_python_ints(value: Any) -> Any:
+def _with_python_ints(value: object) -> object:
     """`jax.vmap` leaves NumPy integers in parameters, which some TensorFlow ops reject."""
     if type(value) is tuple:
         return tuple(map(_with_python_ints, value))

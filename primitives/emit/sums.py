@@ -8,20 +8,21 @@ is therefore cut into short ones, whose results are summed in the same way.
 import itertools
 import math
 from collections.abc import Collection, Sequence
-from typing import Any
 
 import tensorflow as tf
 
-from ..ir import is_static
+from jax2tf._base.sizes import Size
+
+from ..ir import Dim, is_static
 from ..ir.cost import is_small
 from .context import Context
-from .tensors import reshaped
+from .tensors import in_double, reshaped
 
 MAX_IN_TURN = 256  # terms; their sum is off by 2e-6 at most in practice
 _SYMBOLIC_CUTS = 2  # which leave a short sum of up to 256**3 terms
 
 
-def would_drift(ctx: Context, shape: Sequence[Any], axes: Collection[int]) -> bool:
+def would_drift(ctx: Context, shape: Sequence[Dim], axes: Collection[int]) -> bool:
     """Whether one op might add too many terms in turn."""
     length = math.prod(shape[axis] for axis in axes)
     if length == 0 or (is_static(length) and length <= MAX_IN_TURN):
@@ -33,7 +34,7 @@ def would_drift(ctx: Context, shape: Sequence[Any], axes: Collection[int]) -> bo
 
 
 def accurate_sum(
-    ctx: Context, x: tf.Tensor, shape: Sequence[Any], axes: Collection[int]
+    ctx: Context, x: tf.Tensor, shape: Sequence[Dim], axes: Collection[int]
 ) -> tf.Tensor:
     """Sums over each run of neighbouring axes, from the last. The caller restores the shape."""
     runs = itertools.groupby(range(len(shape)), lambda axis: axis in axes)
@@ -47,7 +48,7 @@ def accurate_sum(
     return x
 
 
-def _sum_middle_axis(ctx: Context, x: tf.Tensor, view: Sequence[Any]) -> tf.Tensor:
+def _sum_middle_axis(ctx: Context, x: tf.Tensor, view: Sequence[Dim]) -> tf.Tensor:
     x = reshaped(ctx, x, view)
     if not would_drift(ctx, view, [1]):
         return tf.reduce_sum(x, 1)
@@ -63,11 +64,10 @@ def _sum_middle_axis(ctx: Context, x: tf.Tensor, view: Sequence[Any]) -> tf.Tens
     # Two casts are quicker than the ops that work out a cut, as long as there is little to cast.
     if not is_small(view):
         x, _ = _shorten(x, before, length, after)
-    wide = tf.cast(x, tf.complex128 if x.dtype.is_complex else tf.float64)
-    return tf.cast(tf.reduce_sum(wide, 1), x.dtype)
+    return in_double(lambda x: tf.reduce_sum(x, 1), x)
 
 
-def _shorten(x: tf.Tensor, before: Any, length: Any, after: Any) -> tuple[tf.Tensor, Any]:
+def _shorten(x: tf.Tensor, before: Size, length: Size, after: Size) -> tuple[tf.Tensor, Size]:
     """Adds up equal pieces of the middle axis, and returns their sum and its length."""
     least = (length + MAX_IN_TURN - 1) // MAX_IN_TURN
     if isinstance(length, int):

@@ -2,12 +2,13 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike
 
+from ..ir import Dim
 from .indexing import take
 
 MAX_TAPS = 1024  # a kernel that adds more elements of a window in turn would drift
@@ -17,15 +18,15 @@ MAX_TAPS = 1024  # a kernel that adds more elements of a window in turn would dr
 class Axis:
     """How `count` windows of `size` elements lie along one axis."""
 
-    size: Any
-    count: Any
-    stride: Any = 1
-    padding: Sequence[Any] = (0, 0)
+    size: Dim
+    count: Dim
+    stride: Dim = 1
+    padding: Sequence[Dim] = (0, 0)
     base_dilation: int = 1
     dilation: int = 1
 
     @property
-    def span(self) -> Any:
+    def span(self) -> Dim:
         return (self.size - 1) * self.dilation + 1
 
     @property
@@ -43,11 +44,11 @@ class Axis:
 
 
 def pad_axes(
-    x: jax.Array, fill: Any, axes: Sequence[Axis], first: int = 1
+    x: jax.Array, fill: ArrayLike, axes: Sequence[Axis], first: int = 1
 ) -> tuple[jax.Array, list[Axis]]:
     """Applies the padding and base dilation of the axes from `first` on, and returns them bare."""
     if any(axis.is_padded for axis in axes):
-        config: list[Any] = [(0, 0, 0)] * x.ndim
+        config: list[tuple[Dim, ...]] = [(0, 0, 0)] * x.ndim
         config[first : first + len(axes)] = [(*a.padding, a.base_dilation - 1) for a in axes]
         x = lax.pad(x, fill if isinstance(fill, jax.Array) else np.asarray(fill, x.dtype), config)
     return x, [dataclasses.replace(axis, padding=(0, 0), base_dilation=1) for axis in axes]

@@ -4,17 +4,19 @@ The names here are what any pass is written with. `algebra`, `cost`, `evaluate` 
 only some, and are imported by name.
 """
 
-from .axes import Dim, axis_groups, free_axes, inverse, is_static, regroup
+from .axes import Dim, axis_groups, free_axes, inverse, is_static, known_size, regroup
 from .editor import Editor, Pattern, matches, sweep
-from .graph import Graph, Node, Value, constant, from_jaxpr, inline, trace
+from .graph import LOOPS, Aval, DType, Graph, Node, Value, constant, from_jaxpr, inline, trace
 from .matching import behind, both_orders, broadcast_shape, plain_slice, producer, scalar_of
-from .traits import LOOPS, REDUCTIONS, UPDATES, VIEWS, is_elementwise, is_plain
+from .traits import REDUCTIONS, UPDATES, VIEWS, is_elementwise, is_plain
 
 __all__ = [
     "LOOPS",
     "REDUCTIONS",
     "UPDATES",
     "VIEWS",
+    "Aval",
+    "DType",
     "Dim",
     "Editor",
     "Graph",
@@ -33,6 +35,7 @@ __all__ = [
     "is_elementwise",
     "is_plain",
     "is_static",
+    "known_size",
     "matches",
     "plain_slice",
     "producer",

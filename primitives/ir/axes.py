@@ -1,6 +1,7 @@
 """Sizes and axes, and how those of two shapes with the same number of elements correspond."""
 
 import itertools
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -14,6 +15,11 @@ type Dim = Any  # an integer, or one of JAX's symbolic sizes, whose class is pri
 
 def is_static(*dims: Dim) -> bool:
     return not any(map(jax.export.is_symbolic_dim, dims))
+
+
+def known_size(shape: Sequence[Dim]) -> int:
+    """The number of elements if every symbolic size were 1."""
+    return math.prod(filter(is_static, shape))
 
 
 def axis_groups(

@@ -12,8 +12,9 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
+from .axes import Dim
 from .evaluate import can_store
-from .graph import Graph, Node, Value, constant, inline, trace
+from .graph import DType, Graph, Node, Value, constant, inline, trace
 from .matching import broadcast_shape, producer
 from .traits import is_plain
 
@@ -60,13 +61,16 @@ def remove_dead_nodes(graph: Graph, live: set[Value]) -> None:
 def _prune_scan(node: Node, live: set[Value]) -> None:
     """Drops the stacked results that nothing reads, and then the sequences that no step reads."""
     (body,), carried = node.bodies, node.params["carried"]
-    kept = [i for i, value in enumerate(node.outputs) if i < carried or value in live]
-    node.outputs, body.outputs = (
-        [values[i] for i in kept] for values in (node.outputs, body.outputs)
-    )
+    node.outputs, body.outputs = _live_pairs(node.outputs, body.outputs, carried, live)
     remove_dead_nodes(body, live)
-    kept = [i for i, value in enumerate(body.inputs) if i < carried or value in live]
-    node.inputs, body.inputs = ([values[i] for i in kept] for values in (node.inputs, body.inputs))
+    body.inputs, node.inputs = _live_pairs(body.inputs, node.inputs, carried, live)
+
+
+def _live_pairs(
+    values: list[Value], partners: list[Value], carried: int, live: set[Value]
+) -> tuple[list[Value], list[Value]]:
+    kept = [i for i, value in enumerate(values) if i < carried or value in live]
+    return [values[i] for i in kept], [partners[i] for i in kept]
 
 
 class Editor:
@@ -128,14 +132,22 @@ class Editor:
         self._settled = before
 
     def copy(
-        self, node: Node, inputs: Sequence[Value], shape: Any, dtype: Any = None, /, **params: Any
+        self,
+        node: Node,
+        inputs: Sequence[Value],
+        shape: Sequence[Dim],
+        dtype: DType = None,
+        /,
+        **params: Any,
     ) -> Value:
         """The same operation on other operands, with some parameters changed."""
         unplaced = {key: None for key in ("sharding", "out_sharding") if key in node.params}
         params = node.params | unplaced | params
         return self._add(node.op, node.primitive, inputs, shape, dtype or node.output.dtype, params)
 
-    def fused(self, op: str, inputs: Sequence[Value], shape: Any = None, **params: Any) -> Value:
+    def fused(
+        self, op: str, inputs: Sequence[Value], shape: Sequence[Dim] | None = None, **params: Any
+    ) -> Value:
         """A node of our own, by default of its first operand's type."""
         shape = inputs[0].shape if shape is None else shape
         return self._add(op, None, inputs, shape, inputs[0].dtype, params)
@@ -145,14 +157,14 @@ class Editor:
         shape = broadcast_shape(inputs)
         return self._add(primitive.name, primitive, inputs, shape, inputs[0].dtype, params)
 
-    def scalar(self, number: float, dtype: Any) -> Value:
+    def scalar(self, number: float, dtype: DType) -> Value:
         return self._latest(constant(np.asarray(number, dtype)))
 
-    def cast(self, x: Value, dtype: Any) -> Value:
+    def cast(self, x: Value, dtype: DType) -> Value:
         params = {"new_dtype": np.dtype(dtype), "weak_type": False, "sharding": None}
         return self._unary(lax.convert_element_type_p, x, x.shape, params, dtype)
 
-    def reshape(self, x: Value, shape: Sequence[Any]) -> Value:
+    def reshape(self, x: Value, shape: Sequence[Dim]) -> Value:
         params = {"new_sizes": tuple(shape), "dimensions": None, "sharding": None}
         return self._unary(lax.reshape_p, x, shape, params)
 
@@ -160,13 +172,13 @@ class Editor:
         order = tuple(map(int, order))
         return self._unary(lax.transpose_p, x, [x.shape[i] for i in order], {"permutation": order})
 
-    def broadcast(self, x: Value, shape: Sequence[Any]) -> Value:
+    def broadcast(self, x: Value, shape: Sequence[Dim]) -> Value:
         """Stretches a scalar, or the unit axes of an array of the same rank."""
         axes = tuple(range(x.ndim))
         params = {"shape": tuple(shape), "broadcast_dimensions": axes, "sharding": None}
         return self._unary(lax.broadcast_in_dim_p, x, shape, params)
 
-    def slice(self, x: Value, starts: Sequence[int], sizes: Sequence[Any]) -> Value:
+    def slice(self, x: Value, starts: Sequence[int], sizes: Sequence[Dim]) -> Value:
         limits = tuple(start + size for start, size in zip(starts, sizes))
         params = {"start_indices": tuple(starts), "limit_indices": limits, "strides": None}
         return self._unary(lax.slice_p, x, sizes, params)
@@ -197,7 +209,12 @@ class Editor:
                 self._uses[new] += self._uses[old] - node.inputs.count(new)
 
     def _unary(
-        self, primitive: core.Primitive, x: Value, shape: Any, params: Any, dtype: Any = None
+        self,
+        primitive: core.Primitive,
+        x: Value,
+        shape: Sequence[Dim],
+        params: dict[str, Any],
+        dtype: DType = None,
     ) -> Value:
         return self._add(primitive.name, primitive, [x], shape, dtype or x.dtype, params)
 
@@ -206,8 +223,8 @@ class Editor:
         op: str,
         primitive: core.Primitive | None,
         inputs: Sequence[Value],
-        shape: Sequence[Any],
-        dtype: Any,
+        shape: Sequence[Dim],
+        dtype: DType,
         params: dict[str, Any],
     ) -> Value:
         node = Node(op, primitive, list(inputs), params, self._current.site)
@@ -226,9 +243,8 @@ class Editor:
     def _rewrite(self, node: Node) -> list[Value]:
         for pattern in self._patterns:
             if (result := pattern(self, node)) is not None:
-                return [
-                    self._latest(v) for v in ([result] if isinstance(result, Value) else result)
-                ]
+                results = [result] if isinstance(result, Value) else result
+                return list(map(self._latest, results))
         self._nodes.append(node)
         if node.inputs and all(map(self.is_fixed, node.inputs)):
             self._fixed.update(

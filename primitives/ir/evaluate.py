@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from .axes import is_static
 from .graph import Node, Value
@@ -30,21 +30,24 @@ _FOLDABLE = frozenset(
 
 
 def _rearrange(node: Node, x: np.ndarray, *more: np.ndarray) -> np.ndarray:
-    if node.op == "transpose":
-        return x.transpose(node.params["permutation"])
-    if node.op == "reshape":
-        return x.transpose(node.params["dimensions"] or range(x.ndim)).reshape(node.output.shape)
-    if node.op == "concatenate":
-        return np.concatenate([x, *more], node.params["dimension"])
-    if node.op == "slice":
-        starts, limits = node.params["start_indices"], node.params["limit_indices"]
-        return x[tuple(map(slice, starts, limits, node.params["strides"] or [1] * x.ndim))]
-    padded = x.reshape(x.shape + (1,) * (node.output.ndim - x.ndim))
-    aligned = np.moveaxis(padded, range(x.ndim), node.params["broadcast_dimensions"])
-    return np.broadcast_to(aligned, node.output.shape)
+    params, shape = node.params, node.output.shape
+    match node.op:
+        case "transpose":
+            return x.transpose(params["permutation"])
+        case "reshape":
+            return x.transpose(params["dimensions"] or range(x.ndim)).reshape(shape)
+        case "concatenate":
+            return np.concatenate([x, *more], params["dimension"])
+        case "slice":
+            strides = params["strides"] or [1] * x.ndim
+            return x[tuple(map(slice, params["start_indices"], params["limit_indices"], strides))]
+    padded = x.reshape(x.shape + (1,) * (len(shape) - x.ndim))
+    return np.broadcast_to(
+        np.moveaxis(padded, range(x.ndim), params["broadcast_dimensions"]), shape
+    )
 
 
-def bind(node: Node, *args: Any) -> list[Any]:
+def bind(node: Node, *args: ArrayLike) -> list[jax.Array]:
     """Applies the node's primitive to JAX values."""
     assert node.primitive is not None
     if is_elementwise(node.op):  # rewrites leave out broadcasts that JAX wants spelled out

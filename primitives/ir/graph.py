@@ -1,4 +1,4 @@
-"""A jaxpr with its calls inlined, in a form that rewrites can edit.
+"""A jaxpr with its calls inlined, in a form that passes can edit.
 
 Loop bodies and branches are nested graphs that refer to outer values directly, so a pattern sees
 through a loop's boundary, and moving a node out of a loop needs no change to its operands.
@@ -6,20 +6,24 @@ through a loop's boundary, and moving a node out of a loop needs no change to it
 
 import collections
 import dataclasses
-import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
-from jax.core import ShapedArray
 from jax.extend import core
 
 from jax2tf._base.jaxprs import CALLS
-from jax2tf._base.types import PyTree
+from jax2tf._base.types import PyTree, Shape
 from jax2tf._compat.jax.jaxprs import scan_counts
 
-CONTROL_FLOW = ("cond", "scan", "while")
+from .axes import known_size
+
+type Aval = jax.core.ShapedArray
+type DType = Any  # NumPy's, or that of a PRNG key
+
+LOOPS = ("scan", "while")
+CONTROL_FLOW = ("cond", *LOOPS)
 
 
 class Site(NamedTuple):
@@ -38,16 +42,16 @@ _TOP = Site()
 
 @dataclasses.dataclass(eq=False, slots=True)
 class Value:
-    aval: Any
+    aval: Aval
     node: Node | None = None
     constant: np.ndarray | None = None
 
     @property
-    def shape(self) -> tuple[Any, ...]:
+    def shape(self) -> Shape:
         return self.aval.shape
 
     @property
-    def dtype(self) -> Any:
+    def dtype(self) -> DType:
         return self.aval.dtype
 
     @property
@@ -56,8 +60,7 @@ class Value:
 
     @property
     def known_size(self) -> int:
-        """The number of elements if every symbolic size were 1."""
-        return math.prod(size for size in self.shape if not jax.export.is_symbolic_dim(size))
+        return known_size(self.shape)
 
     @property
     def op(self) -> str | None:
@@ -81,7 +84,7 @@ class Node:
     def output(self) -> Value:
         return self.outputs[0]
 
-    def produce(self, avals: Sequence[Any]) -> list[Value]:
+    def produce(self, avals: Sequence[Aval]) -> list[Value]:
         self.outputs = [Value(aval, self) for aval in avals]
         return self.outputs
 
@@ -105,6 +108,14 @@ class Graph:
         """Every body at any depth, the innermost first, and then this graph."""
         return [*(body for node in self.walk() for body in node.bodies), self]
 
+    def loops(self) -> list[tuple[Node, Graph]]:
+        """Every loop, with the graph that holds it. Inner loops come before outer ones."""
+        return [(node, g) for g in self.nested() for node in g.nodes if node.op in LOOPS]
+
+    def insert_before(self, node: Node, new: Sequence[Node]) -> None:
+        index = self.nodes.index(node)
+        self.nodes[index:index] = new
+
     def walk(self) -> Iterator[Node]:
         for node in self.nodes:
             for body in node.bodies:
@@ -123,7 +134,7 @@ class Graph:
         return found
 
 
-def constant(array: Any, aval: Any = None) -> Value:
+def constant(array: Any, aval: Aval | None = None) -> Value:
     if aval is None:
         aval = jax.core.ShapedArray(array.shape, array.dtype)
     if jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key):
@@ -132,7 +143,7 @@ def constant(array: Any, aval: Any = None) -> Value:
     return Value(aval, constant=np.asarray(array, aval.dtype))
 
 
-def trace(fn: Callable[..., Any], avals: Sequence[ShapedArray]) -> tuple[core.Jaxpr, PyTree]:
+def trace(fn: Callable[..., Any], avals: Sequence[Aval]) -> tuple[core.Jaxpr, PyTree]:
     """The jaxpr of `fn` on unsharded arrays of these types, and the structure of its result."""
     specs = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals]
     # The user's default is already in the equations that it was meant for.
@@ -140,20 +151,22 @@ def trace(fn: Callable[..., Any], avals: Sequence[ShapedArray]) -> tuple[core.Ja
         return jax.make_jaxpr(lambda *args: fn(*args), return_shape=True)(*specs)
 
 
-def from_jaxpr(jaxpr: Any, captured: Sequence[Value] = (), site: Site = _TOP) -> Graph:
+def from_jaxpr(jaxpr: core.Jaxpr, captured: Sequence[Value] = (), site: Site = _TOP) -> Graph:
     """The graph of a jaxpr whose leading arguments are the outer values `captured`."""
-    inputs = [Value(var.aval) for var in jaxpr.invars[len(captured) :]]
+    inputs = [Value(_aval(var)) for var in jaxpr.invars[len(captured) :]]
     nodes: list[Node] = []
     return Graph(inputs, nodes, inline(jaxpr, [*captured, *inputs], nodes, site))
 
 
-def inline(jaxpr: Any, args: Sequence[Value], nodes: list[Node], site: Site = _TOP) -> list[Value]:
+def inline(
+    jaxpr: core.Jaxpr, args: Sequence[Value], nodes: list[Node], site: Site = _TOP
+) -> list[Value]:
     """Appends the jaxpr's equations to `nodes`, and returns its results."""
-    values = {var: constant(c, var.aval) for var, c in zip(jaxpr.constvars, jaxpr.consts)}
+    values = {var: constant(c, _aval(var)) for var, c in zip(jaxpr.constvars, jaxpr.consts)}
     values.update(zip(jaxpr.invars, args, strict=True))
 
-    def read(atom: Any) -> Value:
-        return constant(atom.val, atom.aval) if isinstance(atom, core.Literal) else values[atom]
+    def read(atom: core.Var | core.Literal) -> Value:
+        return constant(atom.val, _aval(atom)) if isinstance(atom, core.Literal) else values[atom]
 
     for eqn in jaxpr.eqns:
         results = _add_equation(eqn, [read(atom) for atom in eqn.invars], nodes, site.enter(eqn))
@@ -167,18 +180,19 @@ def _add_equation(
     name, params = eqn.primitive.name, eqn.params
     if CALLS.get(name) in params:
         return inline(params[CALLS[name]], inputs, nodes, site)
-    if name == "shard_map" and params["mesh"].size == 1:
-        return inline(params["jaxpr"], inputs, nodes, site)
-    if name == "platform_index":
-        return [constant(_cpu_branch(params["platforms"]), eqn.outvars[0].aval)]
-    if name == "cond" and inputs[0].constant is not None:
-        return inline(params["branches"][int(inputs[0].constant)], inputs[1:], nodes, site)
+    match name:
+        case "shard_map" if params["mesh"].size == 1:
+            return inline(params["jaxpr"], inputs, nodes, site)
+        case "platform_index":
+            return [constant(_cpu_branch(params["platforms"]), _aval(eqn.outvars[0]))]
+        case "cond" if inputs[0].constant is not None:
+            return inline(params["branches"][int(inputs[0].constant)], inputs[1:], nodes, site)
 
     node = Node(name, eqn.primitive, inputs, dict(params), site, bool(eqn.effects))
     if name in CONTROL_FLOW:
         _nest_bodies(node)
     nodes.append(node)
-    return node.produce([var.aval for var in eqn.outvars])
+    return node.produce([_aval(var) for var in eqn.outvars])
 
 
 def _cpu_branch(platforms: Sequence[Sequence[str] | None]) -> int:
@@ -205,3 +219,8 @@ def _nest_bodies(node: Node) -> None:
         node.inputs = inputs[consts:]
         node.bodies = [from_jaxpr(params["jaxpr"], inputs[:consts], site)]
         node.params = {"carried": carried, "length": params["length"], "reverse": params["reverse"]}
+
+
+def _aval(atom: core.Var | core.Literal) -> Aval:
+    """Once a jaxpr is expanded, its values are arrays, but for tokens that no pass looks at."""
+    return cast(Aval, atom.aval)

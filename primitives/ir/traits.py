@@ -5,7 +5,6 @@ import numpy as np
 
 from .graph import Node, Value
 
-LOOPS = ("scan", "while")
 REDUCTIONS = ("reduce_sum", "reduce_max", "reduce_min")
 UPDATES = ("dynamic_update_slice", "scatter")
 VIEWS = ("reshape", "transpose", "convert_element_type")  # the same elements, in another form

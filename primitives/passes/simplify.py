@@ -10,29 +10,30 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 from jax import lax
 
-from ..ir import Editor, Node, Value, constant, matches, producer, scalar_of
+from ..ir import Editor, Node, Value, behind, both_orders, constant, matches, producer, scalar_of
 from ..ir.evaluate import can_evaluate, evaluate
 
 _IDENTITIES = frozenset(
     {"copy", "stop_gradient", "name", "device_put", "sharding_constraint", "reshard", "stage"}
 )
+_NEUTRAL = {"mul": 1, "div": 1, "max": -math.inf, "min": math.inf}
 _SMALL = 64  # elements; Grappler folds larger constants when it loads the graph
 
 
 def drop_identity(edit: Editor, node: Node) -> Sequence[Value] | None:
-    if node.op in _IDENTITIES:
-        return node.inputs
-    if node.op == "convert_element_type" and node.inputs[0].dtype == node.output.dtype:
-        return node.inputs
-    if node.op in ("reshape", "broadcast_in_dim", "slice", "concatenate"):
-        reorders = node.params.get("dimensions") or not _is_sorted(node, "broadcast_dimensions")
-        if len(node.inputs) == 1 and node.inputs[0].shape == node.output.shape and not reorders:
-            return node.inputs
-    return None
+    match node.op:
+        case "convert_element_type":
+            does_nothing = node.inputs[0].dtype == node.output.dtype
+        case "reshape" | "broadcast_in_dim" | "slice" | "concatenate":
+            same_shape = [value.shape for value in node.inputs] == [node.output.shape]
+            does_nothing = same_shape and _keeps_order(node) and not node.params.get("dimensions")
+        case _:
+            does_nothing = node.op in _IDENTITIES
+    return node.inputs if does_nothing else None
 
 
-def _is_sorted(node: Node, parameter: str) -> bool:
-    axes = list(node.params.get(parameter, ()))
+def _keeps_order(node: Node) -> bool:
+    axes = list(node.params.get("broadcast_dimensions", ()))
     return axes == sorted(axes)
 
 
@@ -49,19 +50,21 @@ def fold_small_constants(edit: Editor, node: Node) -> list[Value] | None:
     return [constant(a, value.aval) for a, value in zip(evaluate(node, arrays), node.outputs)]
 
 
-def drop_neutral_operand(edit: Editor, node: Node) -> Value | None:
-    """x * 1, x / 1, max(x, -inf), and a select whose choice is known."""
-    if node.op == "select_n" and (choice := scalar_of(node.inputs[0])) is not None:
-        cases = node.inputs[1:]
-        return (
-            edit.broadcast(cases[choice], node.output.shape) if 0 <= choice < len(cases) else None
-        )
-    neutral = {"mul": 1, "div": 1, "max": -math.inf, "min": math.inf}.get(node.op)
-    if neutral is None or not jnp.issubdtype(node.output.dtype, jnp.floating):
+@matches("select_n")
+def known_choice(edit: Editor, node: Node) -> Value | None:
+    choice, cases = scalar_of(node.inputs[0]), node.inputs[1:]
+    if choice is None or not 0 <= choice < len(cases):
         return None
-    a, b = node.inputs
-    for kept, other in [(a, b)] if node.op == "div" else [(a, b), (b, a)]:
-        if scalar_of(other) == neutral and kept.dtype == node.output.dtype:
+    return edit.broadcast(cases[choice], node.output.shape)
+
+
+@matches(*_NEUTRAL)
+def drop_neutral_operand(edit: Editor, node: Node) -> Value | None:
+    """x * 1, x / 1 and max(x, -inf), for floats."""
+    if not jnp.issubdtype(node.output.dtype, jnp.floating):
+        return None
+    for kept, other in [node.inputs] if node.op == "div" else both_orders(node):
+        if scalar_of(other) == _NEUTRAL[node.op] and kept.dtype == node.output.dtype:
             return edit.broadcast(kept, node.output.shape)
     return None
 
@@ -77,16 +80,14 @@ def square(edit: Editor, node: Node) -> Value | None:
     return edit.arithmetic(lax.mul_p, x, x)
 
 
+@matches("reshape", "squeeze")
 def merge_reshapes(edit: Editor, node: Node) -> Value | None:
-    if node.op == "squeeze":
-        return edit.reshape(node.inputs[0], node.output.shape)
-    if node.op != "reshape":
-        return None
     (x,) = node.inputs
-    if node.params["dimensions"] is not None:
+    if node.op == "reshape" and node.params["dimensions"] is not None:
         return edit.reshape(edit.transpose(x, node.params["dimensions"]), node.output.shape)
-    inner = producer(x, "reshape")
-    return edit.reshape(inner.inputs[0], node.output.shape) if inner else None
+    if node.op == "squeeze" or x.op == "reshape":
+        return edit.reshape(behind(x, "reshape"), node.output.shape)
+    return None
 
 
 @matches("transpose")
@@ -100,8 +101,9 @@ def merge_transposes(edit: Editor, node: Node) -> Value | None:
     return edit.transpose(inner.inputs[0], [inner.params["permutation"][i] for i in order])
 
 
+@matches("rev")
 def cancel_reversals(edit: Editor, node: Node) -> Value | None:
-    inner = producer(node.inputs[0], "rev") if node.op == "rev" else None
+    inner = producer(node.inputs[0], "rev")
     return inner.inputs[0] if inner and inner.params == node.params else None
 
 
@@ -115,7 +117,7 @@ def transpose_of_unit_axes(edit: Editor, node: Node) -> Value | None:
 @matches("broadcast_in_dim")
 def split_broadcast(edit: Editor, node: Node) -> Value | None:
     """broadcast_in_dim(x) -> stretch(reshape(x)), since the stretch can often be left out."""
-    if not _is_sorted(node, "broadcast_dimensions"):
+    if not _keeps_order(node):
         return None
     x, shape = node.inputs[0], node.output.shape
     if inner := producer(x, "broadcast_in_dim"):
@@ -150,6 +152,7 @@ PATTERNS = (
     merge_transposes,
     cancel_reversals,
     fold_small_constants,
+    known_choice,
     drop_neutral_operand,
     square,
     constant_index,

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import jax
 import numpy as np
 import tensorflow as tf
 from jax import lax
@@ -10,14 +9,26 @@ from jax import lax
 from jax2tf._base.dtypes import to_tf
 from jax2tf._compat.tensorflow.grappler import pin
 
-from ..emit import BOOL, HALF, Context, Declined, one_to_one, pointwise
-from ..emit.tensors import as_signed, copy_sign, horner, like, made_by, reinterpret, shield
+from ..emit import BOOL, HALF, Context, Declined, pointwise, pointwise_table
+from ..emit.tensors import (
+    apart,
+    as_signed,
+    copy_sign,
+    horner,
+    in_double,
+    is_all_zeros,
+    like,
+    made_by,
+    reinterpret,
+    shield,
+)
+from ..ir import Dim, DType, is_static
 
 _SUMS = ("AddV2", "Sub")
 _PRODUCTS = ("Mul", "RealDiv")
 
 
-one_to_one(
+pointwise_table(
     {
         "abs": lambda x: x if x.dtype.is_unsigned else tf.abs(x),
         "neg": lambda x: reinterpret(-as_signed(x), x.dtype) if x.dtype.is_unsigned else -x,
@@ -26,7 +37,7 @@ one_to_one(
         "one_minus_square": lambda x: (1 - x) * (1 + x),  # 1 - x*x would cancel near 1
     }
 )
-one_to_one({"cbrt": lambda x: copy_sign(tf.pow(tf.abs(x), 1 / 3), x)}, widen=HALF)
+pointwise_table({"cbrt": lambda x: copy_sign(tf.pow(tf.abs(x), 1 / 3), x)}, widen=HALF)
 
 
 def _operands(op_types: tuple[str, ...], *operands: tf.Tensor) -> list[tf.Tensor]:
@@ -42,21 +53,20 @@ def _is_all(value: np.ndarray | None, magnitude: float) -> bool:
 def _add(ctx: Context, x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
     products = made_by(x, *_PRODUCTS) and made_by(y, *_PRODUCTS)
     if products and {t.name for t in x.op.inputs} & {t.name for t in y.op.inputs}:
-        y = pin(tf.identity(y))  # or Grappler would factor a*b + a*c
+        y = apart(y)  # or Grappler would factor a*b + a*c
     return tf.add(*_operands(_SUMS, x, y))
 
 
 @pointwise("sub")
 def _subtract(ctx: Context, x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
-    known = ctx.constant(0)
-    if y.dtype.is_floating and known is not None and not any(known.tobytes()):
+    if y.dtype.is_floating and is_all_zeros(ctx.constant(0)):
         # Grappler would make this -y, which is -0 where 0 - 0 is +0.
         return tf.where(tf.equal(y, 0), x, -y)
     return tf.subtract(*_operands((*_SUMS, "Exp"), x, y))
 
 
 @pointwise("mul", widen=BOOL)
-def _multiply(ctx: Context, x: tf.Tensor, y: tf.Tensor, *, out_dtype: Any = None) -> tf.Tensor:
+def _multiply(ctx: Context, x: tf.Tensor, y: tf.Tensor, *, out_dtype: DType = None) -> tf.Tensor:
     x, y = (tf.cast(operand, to_tf(ctx.out_aval.dtype)) for operand in (x, y))
     for factor, other in ((ctx.constant(0), y), (ctx.constant(1), x)):
         if not x.dtype.is_integer and _is_all(factor, 0):
@@ -118,8 +128,8 @@ def _square(ctx: Context, x: tf.Tensor) -> tf.Tensor:
 
 
 @pointwise("integer_pow", widen=HALF)
-def _integer_power(ctx: Context, x: tf.Tensor, *, y: Any) -> tf.Tensor:
-    if jax.export.is_symbolic_dim(y):
+def _integer_power(ctx: Context, x: tf.Tensor, *, y: Dim) -> tf.Tensor:
+    if not is_static(y):
         return tf.pow(x, tf.cast(ctx.size(y), x.dtype))
     if y == 0:
         return tf.ones_like(x)
@@ -147,8 +157,7 @@ def _power(ctx: Context, x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
 @pointwise("fma", "fmuladd", widen=HALF)
 def _fused_multiply_add(ctx: Context, x: tf.Tensor, y: tf.Tensor, z: tf.Tensor) -> tf.Tensor:
     if x.dtype == tf.float32 and ctx.target.has_all_dtypes:  # the product is exact in float64
-        wide_x, wide_y, wide_z = (tf.cast(operand, tf.float64) for operand in (x, y, z))
-        return tf.cast(wide_x * wide_y + wide_z, x.dtype)
+        return in_double(lambda x, y, z: x * y + z, x, y, z)
     return x * y + z
 
 

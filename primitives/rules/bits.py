@@ -16,16 +16,18 @@ from ..emit.emulation import is_storage_only
 from ..emit.tensors import Binary, as_signed, as_unsigned, like, made_by, reinterpret, shield
 
 
-def _lacks_bit_ops(ctx: Context, x: tf.Tensor) -> bool:
-    return not ctx.target.has_bit_ops or is_storage_only(x.dtype)
-
-
 def _in_int32(ctx: Context, op: Binary, x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
     if x.dtype.size > 4:
         raise Declined(f"{ctx.target.runtime} has no bit operations on 64-bit integers")
     if x.dtype.size == 4:
         return reinterpret(op(as_signed(x), as_signed(y)), x.dtype)
     return tf.cast(op(tf.cast(x, tf.int32), tf.cast(y, tf.int32)), x.dtype)
+
+
+def _bitwise(ctx: Context, op: Binary, from_xor: Binary, x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
+    if ctx.target.has_bit_ops and not is_storage_only(x.dtype):
+        return op(x, y)
+    return _in_int32(ctx, from_xor, x, y)
 
 
 def _and_from_xor(x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
@@ -40,9 +42,7 @@ def _and(ctx: Context, x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
         return tf.logical_and(x, y)
     if (mask := ctx.constant(1)) is not None and mask.ndim == 0 and ~mask == 0:
         return x  # as in making a PRNG key, which should convert to TFLite from any graph
-    if _lacks_bit_ops(ctx, x):
-        return _in_int32(ctx, _and_from_xor, x, y)
-    return tf.bitwise.bitwise_and(x, y)
+    return _bitwise(ctx, tf.bitwise.bitwise_and, _and_from_xor, x, y)
 
 
 def _fills_shifted_bits(x: tf.Tensor, mask: np.ndarray | None) -> bool:
@@ -59,18 +59,14 @@ def _or(ctx: Context, x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
         return tf.logical_or(x, y)
     if _fills_shifted_bits(x, ctx.constant(1)):
         return tf.bitwise.bitwise_xor(x, y)
-    if _lacks_bit_ops(ctx, x):
-        return _in_int32(ctx, lambda a, b: a + b - _and_from_xor(a, b), x, y)
-    return tf.bitwise.bitwise_or(x, y)
+    return _bitwise(ctx, tf.bitwise.bitwise_or, lambda a, b: a + b - _and_from_xor(a, b), x, y)
 
 
 @rule("xor", elementwise=True)
 def _xor(ctx: Context, x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
     if x.dtype == tf.bool:
         return tf.not_equal(x, y)
-    if _lacks_bit_ops(ctx, x):
-        return _in_int32(ctx, tf.bitwise.bitwise_xor, x, y)
-    return tf.bitwise.bitwise_xor(x, y)
+    return _bitwise(ctx, tf.bitwise.bitwise_xor, tf.bitwise.bitwise_xor, x, y)
 
 
 @pointwise("not")

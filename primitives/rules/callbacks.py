@@ -7,10 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import tensorflow as tf
+from jax.typing import ArrayLike
 
 from jax2tf._base.dtypes import is_key, tensor_spec
 
 from ..emit import Context, Declined, rule
+from ..ir import Aval
 
 
 @rule("debug_callback", "debug_print")
@@ -44,13 +46,13 @@ def _call_python(
     return list(results) if specs else []
 
 
-def _as_jax(array: np.ndarray, aval: Any) -> jax.Array:
+def _as_jax(array: np.ndarray, aval: Aval) -> jax.Array:
     if is_key(aval.dtype):
         return jax.random.wrap_key_data(jnp.array(array), dtype=aval.dtype)
     return jnp.array(array)
 
 
-def _checked(result: Any, spec: tf.TensorSpec) -> np.ndarray:
+def _checked(result: ArrayLike, spec: tf.TensorSpec) -> np.ndarray:
     array = np.asarray(result)
     array = array.astype(jax.dtypes.canonicalize_dtype(array.dtype), copy=False)
     if array.dtype != spec.dtype.as_numpy_dtype or not spec.shape.is_compatible_with(array.shape):

@@ -1,22 +1,21 @@
 """Changes of type, and the parts of complex numbers."""
 
-from typing import Any
-
 import jax.numpy as jnp
 import numpy as np
 import tensorflow as tf
 
 from jax2tf._base.dtypes import to_tf
 
-from ..emit import Context, Declined, one_to_one, pointwise, rule
+from ..emit import Context, Declined, pointwise, pointwise_table, rule
 from ..emit.emulation import is_storage_only, wider
 from ..emit.tensors import as_unsigned, like, reinterpret, shield
+from ..ir import DType
 
-one_to_one({"real": tf.math.real, "imag": tf.math.imag, "complex": tf.complex})
+pointwise_table({"real": tf.math.real, "imag": tf.math.imag, "complex": tf.complex})
 
 
 @rule("convert_element_type", elementwise=True)
-def _convert(ctx: Context, x: tf.Tensor, *, new_dtype: Any, weak_type: bool = False) -> tf.Tensor:
+def _convert(ctx: Context, x: tf.Tensor, *, new_dtype: DType, weak_type: bool = False) -> tf.Tensor:
     target = to_tf(new_dtype)
     if x.dtype == target:
         return x
@@ -36,7 +35,7 @@ def _convert(ctx: Context, x: tf.Tensor, *, new_dtype: Any, weak_type: bool = Fa
     return tf.cast(shield(x, "Cast"), target)
 
 
-def _saturate(x: tf.Tensor, limits: Any, integer: tf.DType) -> tf.Tensor:
+def _saturate(x: tf.Tensor, limits: jnp.iinfo, integer: tf.DType) -> tf.Tensor:
     """Floats as integers, clipped to the limits and with NaN as 0, where Cast is undefined."""
     x = tf.cast(x, tf.float32) if x.dtype.size < 4 else x
     real = x.dtype.as_numpy_dtype
@@ -49,7 +48,7 @@ def _saturate(x: tf.Tensor, limits: Any, integer: tf.DType) -> tf.Tensor:
 
 
 @rule("bitcast_convert_type")
-def _bitcast(ctx: Context, x: tf.Tensor, *, new_dtype: Any) -> tf.Tensor:
+def _bitcast(ctx: Context, x: tf.Tensor, *, new_dtype: DType) -> tf.Tensor:
     if any(
         jnp.issubdtype(t, jnp.integer) and jnp.iinfo(t).bits < 8
         for t in (ctx.in_avals[0].dtype, new_dtype)
@@ -82,5 +81,5 @@ def _reduce_precision(
 
 
 @pointwise("conj")
-def _conjugate(ctx: Context, z: tf.Tensor, **operand_type: Any) -> tf.Tensor:
+def _conjugate(ctx: Context, z: tf.Tensor, **operand_type: DType) -> tf.Tensor:
     return tf.math.conj(z) if z.dtype.is_complex else tf.complex(z, like(z, 0))

@@ -7,8 +7,8 @@ import tensorflow as tf
 
 from jax2tf._base.dtypes import is_key
 
-from ..emit import BOOL, Context, one_to_one, pointwise, rule
-from ..emit.tensors import Binary, as_signed, broadcast, like
+from ..emit import BOOL, Context, pointwise, pointwise_table, rule
+from ..emit.tensors import Binary, as_signed, broadcast, is_all_zeros, like, nan_where
 
 
 @pointwise("eq")
@@ -45,7 +45,7 @@ def _total_order(x: tf.Tensor) -> tf.Tensor:
     return tf.where(bits < 0, like(bits, bits.dtype.max) - bits, bits)
 
 
-one_to_one(
+pointwise_table(
     {
         "lt": functools.partial(_ordered, tf.less),
         "le": functools.partial(_ordered, tf.less_equal),
@@ -97,20 +97,19 @@ def _extreme(
     largest: bool,
 ) -> tf.Tensor:
     """The larger or the smaller number. NaN wins, and +0 is larger than -0."""
+    pick, beats = (tf.maximum, tf.greater) if largest else (tf.minimum, tf.less)
     if x.dtype.is_complex:
-        return tf.where(_ordered(tf.greater if largest else tf.less, x, y), x, y)
-    pick = tf.maximum if largest else tf.minimum
+        return tf.where(_ordered(beats, x, y), x, y)
     if x.dtype.is_integer:
         return pick(x, y)
     if ctx.target.maximum_drops_nan:
-        return tf.where((x > y if largest else x < y) | tf.not_equal(x, x), x, y)
+        return tf.where(beats(x, y) | tf.not_equal(x, x), x, y)
     if known_x is not None:
         x, y, known_y = y, x, known_x
     if known_y is not None and np.all(np.abs(known_y) > 0):
         return pick(x, y)
     # Between two zeros, TensorFlow's op picks either. Under XLA, it drops a NaN in `y`.
-    beats = tf.greater if largest else tf.less
-    if known_y is None or any(known_y.tobytes()):
+    if not is_all_zeros(known_y):
         wins_tie = tf.equal(x, y) & beats(tf.math.reciprocal(x), 0)
         return tf.where(beats(x, y) | wins_tie | tf.math.is_nan(x), x, y)
     return tf.abs(pick(x, y)) if largest else tf.where(x > y, y, x)
@@ -126,4 +125,4 @@ def _next_after(ctx: Context, x: tf.Tensor, towards: tf.Tensor) -> tf.Tensor:
     step = tf.where(is_zero, tf.where(goal < 0, sign_bit + 1, like(bits, 1)), step)
     arrived = tf.equal(start, goal) | (is_zero & wants_zero)
     result = tf.bitcast(tf.where(arrived, as_signed(towards), step), x.dtype)
-    return tf.where(tf.math.is_nan(x) | tf.math.is_nan(towards), like(x, np.nan), result)
+    return nan_where(tf.math.is_nan(x) | tf.math.is_nan(towards), result)

@@ -1,7 +1,8 @@
 """Branches and loops. Their bodies arrive in `ctx.bodies`, with constant operands bound."""
 
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import tensorflow as tf
@@ -11,6 +12,7 @@ from jax2tf._base.dtypes import physical_shape, tensor_spec
 from jax2tf._base.types import Tensors
 
 from ..emit import Context, rule
+from ..ir import Aval, Dim
 
 
 @rule("cond")
@@ -52,7 +54,7 @@ def _while(ctx: Context, *initial: tf.Tensor) -> Tensors:
 
 
 def _keep_finished(
-    ctx: Context, running: tf.Tensor, new: tf.Tensor, old: tf.Tensor, aval: Any
+    ctx: Context, running: tf.Tensor, new: tf.Tensor, old: tf.Tensor, aval: Aval
 ) -> tf.Tensor:
     batch = range(running.shape.rank)
     mask = jax.core.ShapedArray(aval.shape[: len(batch)], bool)
@@ -69,7 +71,7 @@ def _copy_moved(ctx: Context, true: tf.Tensor, new: Tensors, old: Sequence[tf.Te
     A select is a copy that the converter keeps, as long as it can't tell that `true` always is.
     """
 
-    def copy(x: tf.Tensor, aval: Any) -> tf.Tensor:
+    def copy(x: tf.Tensor, aval: Aval) -> tf.Tensor:
         select = lambda true, x: lax.select(true, x, jax.numpy.zeros_like(x))
         return ctx.lower(select, true, x, avals=[jax.core.ShapedArray((), bool), aval])
 
@@ -80,14 +82,14 @@ def _copy_moved(ctx: Context, true: tf.Tensor, new: Tensors, old: Sequence[tf.Te
 
 
 @rule("scan")
-def _scan(ctx: Context, *operands: tf.Tensor, carried: int, length: Any, reverse: bool) -> Tensors:
+def _scan(ctx: Context, *operands: tf.Tensor, carried: int, length: Dim, reverse: bool) -> Tensors:
     (body,) = ctx.bodies
     initial, sequences = operands[:carried], operands[carried:]
-    stack_type = _ListStack if ctx.target.shares_buffers else _ArrayStack
-    stacks = [stack_type(ctx, aval) for aval in ctx.out_avals[carried:]]
     steps = ctx.size(length)
     if isinstance(steps, int) and steps == 0:
         return [*initial, *(_zeros(ctx, aval) for aval in ctx.out_avals[carried:])]
+    make_stack = _list_stack if ctx.target.shares_buffers else _array_stack
+    stacks = [make_stack(ctx, aval) for aval in ctx.out_avals[carried:]]
 
     def advance(index: tf.Tensor, *state: tf.Tensor) -> Tensors:
         results = body(*state[:carried], *(_row(ctx, sequence, index) for sequence in sequences))
@@ -102,7 +104,7 @@ def _scan(ctx: Context, *operands: tf.Tensor, carried: int, length: Any, reverse
     _, *final = _loop(
         lambda index, *_: index >= 0 if reverse else index < steps,
         advance,
-        [tf.convert_to_tensor(steps - 1 if reverse else 0), *initial, *(s.empty() for s in stacks)],
+        [tf.convert_to_tensor(steps - 1 if reverse else 0), *initial, *(s.empty for s in stacks)],
         [
             tf.TensorShape([]),
             *(tensor_spec(aval).shape for aval in ctx.out_avals[:carried]),
@@ -126,54 +128,47 @@ def _row(ctx: Context, sequence: tf.Tensor, index: tf.Tensor) -> tf.Tensor:
     return sequence[index] if ctx.target.shares_buffers else tf.gather(sequence, index)
 
 
-def _zeros(ctx: Context, aval: Any) -> tf.Tensor:
+def _zeros(ctx: Context, aval: Aval) -> tf.Tensor:
     return tf.zeros(ctx.shape(physical_shape(aval)), tensor_spec(aval).dtype)
 
 
-class _ListStack:
-    """Collects a scan's results in a tensor list, at a constant cost per step."""
+class _Stack(NamedTuple):
+    """Where a scan collects one of its results, a row at each step."""
 
-    def __init__(self, ctx: Context, aval: Any) -> None:
-        self.length, *row = physical_shape(aval)
-        self.ctx, self.row_shape, self.dtype = ctx, ctx.shape(row), tensor_spec(aval).dtype
-        self.invariant = tf.TensorShape([])
-
-    def empty(self) -> tf.Tensor:
-        return tf.raw_ops.TensorListReserve(
-            element_shape=tf.convert_to_tensor(self.row_shape, tf.int32),
-            num_elements=self.ctx.size(self.length),
-            element_dtype=self.dtype,
-        )
-
-    def write(self, held: tf.Tensor, index: tf.Tensor, row: tf.Tensor) -> tf.Tensor:
-        return tf.raw_ops.TensorListSetItem(input_handle=held, index=index, item=row)
-
-    def finish(self, held: tf.Tensor) -> tf.Tensor:
-        return tf.raw_ops.TensorListStack(
-            input_handle=held,
-            element_shape=tf.convert_to_tensor(self.row_shape, tf.int32),
-            element_dtype=self.dtype,
-        )
+    empty: tf.Tensor
+    invariant: tf.TensorShape
+    write: Callable[[tf.Tensor, tf.Tensor, tf.Tensor], tf.Tensor]  # takes it, an index and a row
+    finish: Callable[[tf.Tensor], tf.Tensor]
 
 
-class _ArrayStack:
-    """Collects a scan's results in one array, for runtimes without tensor lists."""
+def _list_stack(ctx: Context, aval: Aval) -> _Stack:
+    """A tensor list, which has a constant cost per step."""
+    length, *row = physical_shape(aval)
+    element = {
+        "element_shape": tf.convert_to_tensor(ctx.shape(row), tf.int32),
+        "element_dtype": tensor_spec(aval).dtype,
+    }
+    return _Stack(
+        tf.raw_ops.TensorListReserve(num_elements=ctx.size(length), **element),
+        tf.TensorShape([]),
+        lambda held, at, row: tf.raw_ops.TensorListSetItem(input_handle=held, index=at, item=row),
+        lambda held: tf.raw_ops.TensorListStack(input_handle=held, **element),
+    )
 
-    def __init__(self, ctx: Context, aval: Any) -> None:
-        self.ctx, self.aval, self.invariant = ctx, aval, tensor_spec(aval).shape
 
-    def empty(self) -> tf.Tensor:
-        return _zeros(self.ctx, self.aval)
-
-    def write(self, held: tf.Tensor, index: tf.Tensor, row: tf.Tensor) -> tf.Tensor:
-        row_aval = jax.core.ShapedArray(self.aval.shape[1:], self.aval.dtype)
-        return self.ctx.lower(
-            lambda held, index, row: lax.dynamic_update_index_in_dim(
-                held, row, index, 0, allow_negative_indices=False
-            ),
-            *(held, index, row),
-            avals=[self.aval, jax.core.ShapedArray((), "int32"), row_aval],
-        )
-
-    def finish(self, held: tf.Tensor) -> tf.Tensor:
-        return held
+def _array_stack(ctx: Context, aval: Aval) -> _Stack:
+    """One array, for runtimes without tensor lists."""
+    update = functools.partial(
+        lax.dynamic_update_index_in_dim, axis=0, allow_negative_indices=False
+    )
+    avals = [
+        aval,
+        jax.core.ShapedArray(aval.shape[1:], aval.dtype),
+        jax.core.ShapedArray((), "int32"),
+    ]
+    return _Stack(
+        _zeros(ctx, aval),
+        tensor_spec(aval).shape,
+        lambda held, at, row: ctx.lower(update, held, row, at, avals=avals),
+        lambda held: held,
+    )

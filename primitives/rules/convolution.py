@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,12 +11,13 @@ import numpy as np
 import tensorflow as tf
 from jax import lax
 
+from jax2tf._base.types import Shape
 from jax2tf._compat.tensorflow.grappler import pin
 
 from ..emit import Context, jax_rule, tf_kernel
-from ..emit.tensors import extend_to, refuse_empty_axes
+from ..emit.tensors import extend_to, in_double, refuse_empty_axes
 from ..emit.window import MAX_TAPS, Axis, named_padding, pad_axes, take_windows
-from ..ir import is_static
+from ..ir import Dim, DType, is_static
 from .dot import product_dtype
 
 
@@ -28,13 +28,13 @@ def _conv_general_dilated(
     rhs: jax.Array,
     *,
     window_strides: Sequence[int],
-    padding: Sequence[tuple[Any, Any]],
+    padding: Sequence[tuple[Dim, Dim]],
     lhs_dilation: Sequence[int],
     rhs_dilation: Sequence[int],
     dimension_numbers: lax.ConvDimensionNumbers,
     feature_group_count: int,
     batch_group_count: int,
-    preferred_element_type: Any,
+    preferred_element_type: DType,
     flipped: bool = False,
 ) -> jax.Array:
     if flipped:  # see passes/layout/flip_kernel.py
@@ -58,7 +58,7 @@ def _conv_general_dilated(
 
 
 def _convolve(
-    ctx: Context, x: jax.Array, kernel: jax.Array, axes: Sequence[Axis], groups: Any
+    ctx: Context, x: jax.Array, kernel: jax.Array, axes: Sequence[Axis], groups: Dim
 ) -> jax.Array:
     """Convolves `x[batch, *space, in]` with `kernel[*space, in / groups, out]`."""
     if jnp.iscomplexobj(x):
@@ -82,19 +82,18 @@ def _convolve(
         x, axes = pad_axes(x, 0, axes)
 
     taps = math.prod(kernel.shape[:-2])
-    adds_in_turn = ctx.target.sums_in_turn or (groups != 1 and kernel.shape[-2] == 1)
+    is_depthwise = groups != 1 and kernel.shape[-2] == 1
+    adds_in_turn = ctx.target.sums_in_turn or is_depthwise
     if adds_in_turn and is_static(taps) and taps > MAX_TAPS and x.dtype == np.float32:
         return _in_two_parts(ctx, x, kernel, axes, groups)
-    if groups == 1:
-        return _dense(ctx, x, kernel, axes)
     stride, dilated = axes[0].stride, any(axis.dilation > 1 for axis in axes)
-    if kernel.shape[2] == 1 and stride == axes[1].stride and (stride == 1 or not dilated):
+    if is_depthwise and stride == axes[1].stride and (stride == 1 or not dilated):
         return _depthwise(ctx, x, kernel, axes)
     return _dense(ctx, x, kernel, axes)
 
 
 def _in_two_parts(
-    ctx: Context, x: jax.Array, kernel: jax.Array, axes: Sequence[Axis], groups: Any
+    ctx: Context, x: jax.Array, kernel: jax.Array, axes: Sequence[Axis], groups: Dim
 ) -> jax.Array:
     """Halves the kernel's longest axis, so that its terms are added in a tree."""
     x, axes = pad_axes(x, 0, axes)
@@ -122,7 +121,7 @@ def _crop(x: jax.Array, axis: int, low: int, high: int) -> jax.Array:
 
 
 def _batch_grouped(
-    ctx: Context, x: jax.Array, kernel: jax.Array, axes: Sequence[Axis], groups: Any
+    ctx: Context, x: jax.Array, kernel: jax.Array, axes: Sequence[Axis], groups: Dim
 ) -> jax.Array:
     """The form that the gradient of a grouped convolution takes with respect to its kernel."""
     depthwise = (
@@ -139,22 +138,21 @@ def _batch_grouped(
     terms = math.prod(kernel.shape[:-1])
 
     def gradient(images: tf.Tensor, cotangents: tf.Tensor) -> tf.Tensor:
-        if not is_static(terms) or terms > 16 * MAX_TAPS:  # which the op would add in turn
-            images, cotangents = tf.cast(images, tf.float64), tf.cast(cotangents, tf.float64)
         sizes = ctx.shape(shape)
-        total = tf.nn.depthwise_conv2d_backprop_filter(images, sizes, cotangents, strides, "VALID")
-        return tf.cast(total, tf.float32)
+        return tf.nn.depthwise_conv2d_backprop_filter(images, sizes, cotangents, strides, "VALID")
 
+    is_short = is_static(terms) and terms <= 16 * MAX_TAPS  # the op adds its terms in turn
+    accurate = gradient if is_short else functools.partial(in_double, gradient)
     images, _ = pad_axes(x.swapaxes(0, -1), 0, axes)
-    result = tf_kernel(gradient, images, jnp.moveaxis(kernel, 2, 0), shape=shape)
+    result = tf_kernel(accurate, images, jnp.moveaxis(kernel, 2, 0), shape=shape)
     return result.reshape(1, *shape[:2], kernel.shape[-1])
 
 
-def _result_shape(x: jax.Array, kernel: jax.Array, axes: Sequence[Axis]) -> tuple[Any, ...]:
+def _result_shape(x: jax.Array, kernel: jax.Array, axes: Sequence[Axis]) -> Shape:
     return (x.shape[0], *(axis.count for axis in axes), kernel.shape[-1])
 
 
-def _explicit_padding(axes: Sequence[Axis]) -> Any:
+def _explicit_padding(axes: Sequence[Axis]) -> list[list[int]] | None:
     amounts = [amount for axis in axes for amount in axis.padding]
     if len(axes) != 2 or not is_static(*amounts) or min(amounts) < 0:
         return None
@@ -179,7 +177,7 @@ def _dense(ctx: Context, x: jax.Array, kernel: jax.Array, axes: Sequence[Axis]) 
 
 def _depthwise(ctx: Context, x: jax.Array, kernel: jax.Array, axes: Sequence[Axis]) -> jax.Array:
     shape = _result_shape(x, kernel, axes)
-    padding: Any = named_padding(x, axes)
+    padding: str | list[list[int]] | None = named_padding(x, axes)
     # Explicit padding saves a pass over the image, and costs one over the result for its bias.
     if not padding and axes[0].stride > 1 and ctx.target.has_executor_ops:
         padding = _explicit_padding(axes)
@@ -208,7 +206,7 @@ def _run(
     x: jax.Array,
     kernel: jax.Array,
     axes: Sequence[Axis],
-    shape: Sequence[Any],
+    shape: Sequence[Dim],
 ) -> jax.Array:
     """Keeps empty operands and results from oneDNN, which fails or returns a wrong shape."""
     may_be_zero = ctx.sizes.may_be_zero
@@ -234,8 +232,10 @@ def _run(
         run = convolve
     elif any(map(may_be_zero, (x.shape[0], *kernel.shape))) or not all(a.has_windows for a in axes):
         run = extended
+    elif any(map(may_be_zero, x.shape)):
+        run = checked
     else:
-        run = checked if any(map(may_be_zero, x.shape)) else convolve
+        run = convolve
     return tf_kernel(run, x, kernel, shape=shape)
 
 
@@ -272,7 +272,7 @@ def _is_transposed_same(axis: Axis) -> bool:
 
 
 def _fold_first_axis(
-    ctx: Context, x: jax.Array, kernel: jax.Array, axes: Sequence[Axis], groups: Any
+    ctx: Context, x: jax.Array, kernel: jax.Array, axes: Sequence[Axis], groups: Dim
 ) -> jax.Array:
     """Moves the first axis's windows into the batch, and their elements into the features."""
     first, *rest = axes
@@ -287,7 +287,7 @@ def _fold_first_axis(
     return _convolve(ctx, x, kernel, rest, groups).reshape(shape)
 
 
-def _grouped_product(x: jax.Array, kernel: jax.Array, groups: Any) -> jax.Array:
+def _grouped_product(x: jax.Array, kernel: jax.Array, groups: Dim) -> jax.Array:
     if groups == 1:
         return x @ kernel
     features, outputs = kernel.shape

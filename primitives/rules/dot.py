@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,11 +10,9 @@ import numpy as np
 import tensorflow as tf
 from jax import lax
 
-from jax2tf._compat.jax.definitions import definition
-
-from ..emit import Context, computing_dtype, jax_rule, tf_kernel
+from ..emit import Context, computing_dtype, defined_by_jax, jax_rule, tf_kernel
 from ..emit.sums import MAX_IN_TURN
-from ..ir import is_static
+from ..ir import DType, free_axes, is_static
 from ..ir.cost import SMALL, size_per_example
 
 _MAX_BATCH_AXES = 3  # TFLite's limit
@@ -38,9 +35,9 @@ def _dot_general(
     lhs: jax.Array,
     rhs: jax.Array,
     *,
-    dimension_numbers: Any,
-    preferred_element_type: Any,
-    precision: Any = None,
+    dimension_numbers: lax.DotDimensionNumbers,
+    preferred_element_type: DType,
+    precision: lax.PrecisionLike = None,
 ) -> jax.Array:
     (lhs_sum, rhs_sum), (lhs_batch, rhs_batch) = dimension_numbers
     if 0 in lhs.shape:
@@ -58,7 +55,7 @@ def _dot_general(
     return product.reshape(ctx.out_aval.shape).astype(total_dtype).astype(ctx.out_aval.dtype)
 
 
-def _rounded(x: jax.Array, dtypes: Sequence[Any] | None) -> jax.Array:
+def _rounded(x: jax.Array, dtypes: Sequence[DType] | None) -> jax.Array:
     return x.astype(jax.dtypes.canonicalize_dtype(dtypes[0])) if dtypes else x
 
 
@@ -66,7 +63,7 @@ def _as_matrices(
     x: jax.Array, batch: Sequence[int], summed: Sequence[int]
 ) -> tuple[jax.Array, bool]:
     """A stack of matrices, and whether the summed axis is their last: whichever moves less data."""
-    free = [axis for axis in range(x.ndim) if axis not in (*batch, *summed)]
+    free = free_axes(x.ndim, batch, summed)
     sums_last = not free or (bool(summed) and max(summed) > max(free))
     rows, columns = (free, summed) if sums_last else (summed, free)
     stack = [[axis] for axis in batch] if len(batch) <= _MAX_BATCH_AXES else [list(batch)]
@@ -83,7 +80,7 @@ def _multiply(
     vectors = rows == columns == 1 and a.dtype != jnp.bfloat16 and (a.ndim > 2 or not is_short)
     # On vectors, BatchMatMul is slow and MatMul adds in turn. TFLite has neither for integers.
     if vectors or (jnp.issubdtype(a.dtype, jnp.integer) and not ctx.target.has_all_dtypes):
-        a, b = a.mT if transpose_a else a, b if transpose_b else b.mT
+        a, b = _transposed_if(transpose_a, a), _transposed_if(not transpose_b, b)
         return lax.reduce_sum(jnp.expand_dims(a, -2) * jnp.expand_dims(b, -3), [a.ndim])
     is_thin = is_static(rows, columns) and rows * columns <= _FEW_RESULTS
     adds_in_turn = a.dtype == np.float32 and (ctx.target.sums_in_turn or is_thin)
@@ -93,7 +90,7 @@ def _multiply(
         partial = _multiply(ctx, a, b, transpose_a, transpose_b)
         return lax.reduce_sum(partial, [1]).reshape(*stack, rows, columns)
     if jnp.iscomplexobj(a):  # the batched op's flags would conjugate as well
-        a, b = a.mT if transpose_a else a, b.mT if transpose_b else b
+        a, b = _transposed_if(transpose_a, a), _transposed_if(transpose_b, b)
         transpose_a = transpose_b = False
 
     products = size_per_example((*a.shape, columns))
@@ -111,6 +108,10 @@ def _multiply(
     return tf_kernel(matmul, a, b, shape=(*a.shape[:-2], rows, columns))
 
 
+def _transposed_if(wanted: bool, x: jax.Array) -> jax.Array:
+    return x.mT if wanted else x
+
+
 def _pieces(x: jax.Array, sums_last: bool) -> jax.Array:
     """One stack of matrices, with a second axis that counts pieces of the summed one."""
     x = lax.collapse(x, 0, x.ndim - 2)
@@ -122,9 +123,7 @@ def _pieces(x: jax.Array, sums_last: bool) -> jax.Array:
     return jnp.moveaxis(x, axis, 1)
 
 
-@jax_rule("scaled_dot", widen=None)
-def _scaled_dot(ctx: Context, *operands: jax.Array, **params: Any) -> jax.Array:
-    return definition("scaled_dot")(*operands, **params)
+defined_by_jax("scaled_dot")
 
 
 @jax_rule("ragged_dot_general")
@@ -134,8 +133,8 @@ def _ragged_dot_general(
     rhs: jax.Array,
     group_sizes: jax.Array,
     *,
-    ragged_dot_dimension_numbers: Any,
-    preferred_element_type: Any,
+    ragged_dot_dimension_numbers: lax.RaggedDotDimensionNumbers,
+    preferred_element_type: DType,
 ) -> jax.Array:
     """Multiplies one masked copy of `lhs` for each group, as JAX does on a CPU."""
     numbers = ragged_dot_dimension_numbers
@@ -151,7 +150,7 @@ def _ragged_dot_general(
         return dot(lhs, rhs).astype(ctx.out_aval.dtype)
 
     # The sizes may differ along the batch axes, and along the axes of its kind before `ragged`.
-    free = [axis for axis in range(lhs.ndim) if axis not in (*batch, *summed)]
+    free = free_axes(lhs.ndim, batch, summed)
     peers = list(summed if ragged in summed else free)
     leading = [*batch, *peers[: peers.index(ragged)]] if group_sizes.ndim > 1 else []
     position = lax.broadcasted_iota(group_sizes.dtype, lhs.shape, ragged)

@@ -1,7 +1,6 @@
 """Fourier transforms."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +8,7 @@ import tensorflow as tf
 from jax.lax import FftType
 
 from ..emit import Context, Declined, jax_rule, tf_kernel
-from ..ir import is_static
+from ..ir import Dim, is_static
 
 # By the number of axes, from one to three.
 _KERNELS = {
@@ -21,7 +20,7 @@ _KERNELS = {
 
 
 @jax_rule("fft")
-def _fft(ctx: Context, x: jax.Array, *, fft_type: FftType, fft_lengths: Sequence[Any]) -> jax.Array:
+def _fft(ctx: Context, x: jax.Array, *, fft_type: FftType, fft_lengths: Sequence[Dim]) -> jax.Array:
     if not (ctx.target.has_linear_algebra or _is_basic(fft_type, fft_lengths)):
         raise Declined(
             f"{ctx.target.runtime} has only real forward FFTs, on one or two axes of a power of two"
@@ -48,7 +47,7 @@ def _fft(ctx: Context, x: jax.Array, *, fft_type: FftType, fft_lengths: Sequence
     return x
 
 
-def _is_basic(fft_type: FftType, lengths: Sequence[Any]) -> bool:
+def _is_basic(fft_type: FftType, lengths: Sequence[Dim]) -> bool:
     return (
         fft_type == FftType.RFFT
         and len(lengths) <= 2

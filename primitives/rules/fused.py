@@ -7,13 +7,10 @@ import jax
 import tensorflow as tf
 from jax import lax
 
-from jax2tf._compat.tensorflow.grappler import pin
-
 from ..emit import Context, one_to_one, rule, tf_kernel
-from ..emit.executor import unless_compiled
 from ..emit.indexing import clamp_starts
 from ..emit.sums import accurate_sum, would_drift
-from ..emit.tensors import like, reshaped
+from ..emit.tensors import apart, like, reshaped, unless_compiled
 from ..ir import is_static
 
 one_to_one(
@@ -23,7 +20,16 @@ one_to_one(
         # Relu6 is safe here: the product with x restores a NaN that it drops.
         "fused.hard_swish": lambda x: x * tf.nn.relu6(x + 3.0) * (1 / 6),
     },
-    widen=None,
+    elementwise=True,
+)
+one_to_one(
+    {
+        "fused.apart": apart,
+        "fused.bias_add": lambda y, bias: tf.nn.bias_add(y, bias),
+        "fused.lanes": lambda *terms: tf.add_n(terms),
+        "fused.log_softmax": lambda x: tf.raw_ops.LogSoftmax(logits=x),
+        "fused.take": lambda x, at, *, axis: tf.raw_ops.GatherV2(params=x, indices=at, axis=axis),
+    }
 )
 
 
@@ -31,7 +37,7 @@ one_to_one(
 def _gelu(ctx: Context, x: tf.Tensor, *, summed: bool = False) -> tf.Tensor:
     erf = tf.math.erf(x * math.sqrt(0.5))
     if ctx.target.has_onednn and not summed:  # its fused form turns an infinity into NaN
-        erf = pin(tf.identity(erf))
+        erf = apart(erf)
     return 0.5 * x * (1.0 + erf)
 
 
@@ -52,7 +58,7 @@ def _clip(ctx: Context, x: tf.Tensor, *, low: float, high: float) -> tf.Tensor:
 @rule("fused.leaky_relu", elementwise=True)
 def _leaky_relu(ctx: Context, x: tf.Tensor, *, slope: float) -> tf.Tensor:
     if ctx.target.has_onednn:  # whose LeakyRelu turns NaN into a number
-        return tf.maximum(x, pin(tf.identity(x * slope)))
+        return tf.maximum(x, apart(x * slope))
     return tf.nn.leaky_relu(x, slope)
 
 
@@ -66,31 +72,6 @@ def _softmax(ctx: Context, x: tf.Tensor, *, summed: bool = False) -> tf.Tensor:
     # Where JAX gives a row of NaN, oneDNN gives zeros and a few NaN. The sum spreads them.
     # It also undoes the drift in a long row.
     return y / tf.reduce_sum(y, -1, keepdims=True)
-
-
-@rule("fused.log_softmax")
-def _log_softmax(ctx: Context, x: tf.Tensor) -> tf.Tensor:
-    return tf.raw_ops.LogSoftmax(logits=x)
-
-
-@rule("fused.bias_add")
-def _bias_add(ctx: Context, y: tf.Tensor, bias: tf.Tensor) -> tf.Tensor:
-    return tf.nn.bias_add(y, bias)
-
-
-@rule("fused.apart")
-def _apart(ctx: Context, x: tf.Tensor) -> tf.Tensor:
-    return pin(tf.identity(x))
-
-
-@rule("fused.lanes")
-def _lanes(ctx: Context, *terms: tf.Tensor) -> tf.Tensor:
-    return tf.add_n(terms)
-
-
-@rule("fused.take")
-def _take(ctx: Context, x: tf.Tensor, positions: tf.Tensor, *, axis: int) -> tf.Tensor:
-    return tf.raw_ops.GatherV2(params=x, indices=positions, axis=axis)
 
 
 @rule("fused.mean")

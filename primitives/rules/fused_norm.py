@@ -8,10 +8,8 @@ import math
 
 import tensorflow as tf
 
-from jax2tf._compat.tensorflow.grappler import pin
-
 from ..emit import Context, rule
-from ..emit.executor import compiled_flag
+from ..emit.tensors import apart, compiled_flag
 
 _WORTH_A_KERNEL = 2**17  # elements; below this, a few small ops finish before oneDNN has started
 
@@ -41,7 +39,7 @@ def _stepwise(x: tf.Tensor, scale: tf.Tensor, offset: tf.Tensor, epsilon: float)
 def _fused(x: tf.Tensor, scale: tf.Tensor, offset: tf.Tensor, epsilon: float) -> tf.Tensor:
     # Grappler would fold reshapes, known sizes, ones and zeros away before it seeks the pattern.
     shape = tf.shape(x)
-    x, rows, scale, offset = (pin(tf.identity(t)) for t in (x, shape[:1], scale, offset))
+    x, rows, scale, offset = map(apart, (x, shape[:1], scale, offset))
     normalized, *_ = tf.raw_ops.FusedBatchNormV3(
         x=tf.reshape(x, [1, -1, x.shape[-1], 1]),
         scale=tf.fill(rows, 1.0),

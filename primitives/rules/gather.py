@@ -1,17 +1,18 @@
 """Reading at computed positions."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import tensorflow as tf
 from jax import lax
+from jax.typing import ArrayLike
 
 from ..emit import Context, jax_rule, tf_kernel
 from ..emit.indexing import Windows, clamp_starts, locate, take
 from ..emit.tensors import MAX_RANK
+from ..ir import Dim, free_axes
 
 
 @jax_rule("gather")
@@ -21,21 +22,21 @@ def _gather(
     indices: jax.Array,
     *,
     dimension_numbers: lax.GatherDimensionNumbers,
-    slice_sizes: Sequence[Any],
+    slice_sizes: Sequence[Dim],
     mode: lax.GatherScatterMode,
-    fill_value: Any,
+    fill_value: ArrayLike,
     unique_indices: bool,
     indices_are_sorted: bool,
 ) -> jax.Array:
-    numbers, known = dimension_numbers, ctx.constant(1)
+    numbers = dimension_numbers
     windows = locate(
         operand.shape,
         slice_sizes,
-        indices if known is None else known,
+        ctx.constants.get(1, indices),
         numbers.start_index_map,
         dict(zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims)),
     )
-    batch_axes = [axis for axis in range(ctx.out_aval.ndim) if axis not in numbers.offset_dims]
+    batch_axes = free_axes(ctx.out_aval.ndim, numbers.offset_dims)
     result = _read(operand, windows, numbers, batch_axes)
     if mode != lax.GatherScatterMode.FILL_OR_DROP or windows.valid is None:
         return result
@@ -53,7 +54,7 @@ def _read(
 ) -> jax.Array:
     """One GatherV2 along the run of axes that holds all the indexed ones, so `x` never moves."""
     dropped = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
-    placed = dict(zip((a for a in range(x.ndim) if a not in dropped), numbers.offset_dims))
+    placed = dict(zip(free_axes(x.ndim, dropped), numbers.offset_dims))
     indexed = [*windows.starts, *dropped]
     run = range(min(indexed), max(indexed) + 1) if indexed else range(0)
     limits = [x.shape[axis] if axis in run else size for axis, size in enumerate(windows.sizes)]
@@ -67,7 +68,7 @@ def _read(
 
 @jax_rule("dynamic_slice")
 def _dynamic_slice(
-    ctx: Context, operand: jax.Array, *starts: jax.Array, slice_sizes: Sequence[Any]
+    ctx: Context, operand: jax.Array, *starts: jax.Array, slice_sizes: Sequence[Dim]
 ) -> jax.Array:
     moving = clamp_starts(ctx, starts, slice_sizes)
     if not moving:

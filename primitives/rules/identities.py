@@ -3,10 +3,10 @@
 from typing import Any
 
 import tensorflow as tf
+from jax.extend import core
 
-from jax2tf._compat.tensorflow.grappler import pin
-
-from ..emit import Context, Declined, rule
+from ..emit import Context, Declined, one_to_one, rule
+from ..emit.tensors import apart
 
 
 @rule("copy", "name", "stage", "stop_gradient", "xla_metadata_value")
@@ -20,7 +20,10 @@ def _identity(ctx: Context, *operands: tf.Tensor, **params: Any) -> list[tf.Tens
 
 @rule("optimization_barrier")
 def _barrier(ctx: Context, *operands: tf.Tensor) -> list[tf.Tensor]:
-    return [pin(tf.identity(x)) for x in operands]
+    return list(map(apart, operands))
+
+
+one_to_one({"tie": lambda anchor, x: x})
 
 
 @rule("dce_sink", "inspect_sharding")
@@ -28,23 +31,22 @@ def _nothing(ctx: Context, *operands: tf.Tensor, **params: Any) -> list[tf.Tenso
     return []
 
 
-@rule("tie")
-def _second(ctx: Context, anchor: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
-    return x
-
-
 @rule("linear_call")
-def _linear_call(ctx: Context, *operands: tf.Tensor, callee: Any, **params: Any) -> list[tf.Tensor]:
+def _linear_call(
+    ctx: Context, *operands: tf.Tensor, callee: core.Jaxpr, **params: Any
+) -> list[tf.Tensor]:
     return ctx.call(callee, *operands)
 
 
 @rule("custom_partitioning")
-def _partitioned(ctx: Context, *operands: tf.Tensor, call: Any, **params: Any) -> list[tf.Tensor]:
+def _partitioned(
+    ctx: Context, *operands: tf.Tensor, call: core.Jaxpr, **params: Any
+) -> list[tf.Tensor]:
     return ctx.call(call, *operands)
 
 
 @rule("check")
-def _check(ctx: Context, *operands: tf.Tensor, debug: bool, err_tree: Any) -> list[tf.Tensor]:
+def _check(ctx: Context, *operands: tf.Tensor, debug: bool, err_tree: object) -> list[tf.Tensor]:
     if not debug:  # a debug check does nothing outside checkify
         raise Declined("wrap the function in checkify.checkify, as jax.jit needs too")
     return []

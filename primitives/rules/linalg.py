@@ -12,7 +12,8 @@ from jax2tf._portable import LINALG, householder, solvers
 from jax2tf._portable.matrices import adjoint, finite_or_zero, nan_unless
 
 from ..emit import HALF, Context, Declined, jax_rule, register_forms, rule, tf_kernel, tf_kernels
-from ..emit.executor import unless_compiled
+from ..emit.tensors import unless_compiled
+from ..ir import Dim
 
 linalg_rule = functools.partial(jax_rule, widen=HALF)
 register_forms(LINALG, widen=HALF)
@@ -20,11 +21,10 @@ register_forms(LINALG, widen=HALF)
 
 @linalg_rule("cholesky")
 def _cholesky(ctx: Context, a: jax.Array) -> jax.Array:
-    factor = (
-        tf_kernel(tf.linalg.cholesky, a, shape=a.shape)
-        if ctx.target.has_linear_algebra
-        else solvers.cholesky(a)
-    )
+    if ctx.target.has_linear_algebra:
+        factor = tf_kernel(tf.linalg.cholesky, a, shape=a.shape)
+    else:
+        factor = solvers.cholesky(a)
     # LAPACK works in place, so the primitive leaves the upper triangle as it was.
     factor = jnp.where(jnp.tri(a.shape[-1], dtype=bool), factor, a)
     return nan_unless(~jnp.isnan(factor.diagonal(0, -2, -1)).any(-1), factor)[0]
@@ -32,7 +32,7 @@ def _cholesky(ctx: Context, a: jax.Array) -> jax.Array:
 
 @linalg_rule("qr")
 def _qr(
-    ctx: Context, a: jax.Array, *, pivoting: bool, full_matrices: bool, use_magma: Any
+    ctx: Context, a: jax.Array, *, pivoting: bool, full_matrices: bool, use_magma: bool | None
 ) -> Sequence[jax.Array]:
     if not ctx.target.has_linear_algebra or pivoting or 0 in a.shape:
         return householder.qr(a, pivoting=pivoting, full_matrices=full_matrices)
@@ -47,7 +47,7 @@ def _eigh(
     lower: bool,
     sort_eigenvalues: bool,
     subset_by_index: tuple[int, int] | None,
-    algorithm: Any = None,
+    algorithm: object = None,
 ) -> list[jax.Array]:
     _require_all(ctx, subset_by_index, a.shape[-1])
     a, finite = finite_or_zero(jnp.tril(a if lower else adjoint(a)))
@@ -67,7 +67,7 @@ def _svd(
     full_matrices: bool,
     compute_uv: bool,
     subset_by_index: tuple[int, int] | None,
-    algorithm: Any = None,
+    algorithm: object = None,
 ) -> list[jax.Array]:
     _require_all(ctx, subset_by_index, jax.core.min_dim(*a.shape[-2:]))
     if 0 in a.shape:  # only the full bases have elements, and any will do
@@ -88,7 +88,7 @@ def _svd(
     return nan_unless(finite, *tf_kernels(decompose, a, like=ctx.out_avals))
 
 
-def _require_all(ctx: Context, subset: tuple[int, int] | None, count: Any) -> None:
+def _require_all(ctx: Context, subset: tuple[int, int] | None, count: Dim) -> None:
     if not ctx.target.has_linear_algebra:
         raise Declined(f"{ctx.target.runtime} has no builtin op for this decomposition")
     if subset not in (None, (0, count)):

@@ -12,10 +12,12 @@ import tensorflow as tf
 from jax import lax
 
 from jax2tf._base.dtypes import is_key, physical_shape
+from jax2tf._base.types import Shape
 from jax2tf._compat.jax import random as jax_random
 
 from ..emit import Context, Declined, rule
 from ..emit.tensors import as_signed, as_unsigned, broadcast, like, reinterpret
+from ..ir import Dim, DType, is_static
 
 # Threefry-2x32, from "Parallel random numbers: as easy as 1, 2, 3" (Salmon et al., 2011).
 _ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
@@ -58,7 +60,7 @@ def _threefry(ctx: Context, *words: tf.Tensor) -> list[tf.Tensor]:
 
 
 @rule("iota_2x32_shape")
-def _count_elements(ctx: Context, *, shape: Sequence[Any]) -> list[tf.Tensor]:
+def _count_elements(ctx: Context, *, shape: Sequence[Dim]) -> list[tf.Tensor]:
     """The high and low words of each element's position."""
     size = ctx.size(math.prod(shape))
     if isinstance(size, int) and size >= 2**31:
@@ -69,14 +71,19 @@ def _count_elements(ctx: Context, *, shape: Sequence[Any]) -> list[tf.Tensor]:
 
 @rule("rng_uniform")
 def _unseeded_uniform(
-    ctx: Context, low: tf.Tensor, high: tf.Tensor, *, shape: Sequence[Any]
+    ctx: Context, low: tf.Tensor, high: tf.Tensor, *, shape: Sequence[Dim]
 ) -> tf.Tensor:
     return tf.random.uniform(ctx.shape(shape), low, high, low.dtype)
 
 
 @rule("rng_bit_generator")
 def _generate_bits(
-    ctx: Context, key: tf.Tensor, *, shape: Sequence[Any], dtype: Any, algorithm: Any
+    ctx: Context,
+    key: tf.Tensor,
+    *,
+    shape: Sequence[Dim],
+    dtype: DType,
+    algorithm: lax.RandomAlgorithm,
 ) -> list[tf.Tensor]:
     """XLA's generators, as on a CPU. The state is a 64-bit key and a 64-bit counter."""
     draw = _threefry_bits if algorithm == lax.RandomAlgorithm.RNG_THREE_FRY else _philox_bits
@@ -103,9 +110,7 @@ def _add_with_carry(words: Sequence[jax.Array], amount: jax.Array) -> list[jax.A
     return total
 
 
-def _philox_bits(
-    state: Sequence[jax.Array], shape: tuple[Any, ...], wide: bool
-) -> tuple[jax.Array, Any]:
+def _philox_bits(state: Sequence[jax.Array], shape: Shape, wide: bool) -> tuple[jax.Array, Dim]:
     """Random words (pairs of them if `wide`), and how far the counter moved."""
     shape = (*shape, 2) if wide else shape
     size = math.prod(shape)
@@ -115,17 +120,15 @@ def _philox_bits(
     return lax.dynamic_slice(words.ravel(), [0], [size]).reshape(shape), blocks
 
 
-def _threefry_bits(
-    state: Sequence[jax.Array], shape: tuple[Any, ...], wide: bool
-) -> tuple[jax.Array, Any]:
-    def pairs(counts: Sequence[Any], axis: int) -> jax.Array:
+def _threefry_bits(state: Sequence[jax.Array], shape: Shape, wide: bool) -> tuple[jax.Array, Dim]:
+    def pairs(counts: Sequence[Dim], axis: int) -> jax.Array:
         positions = lax.iota(np.uint32, math.prod(counts)).reshape(counts)
         counters = _add_with_carry(state[2:], positions)
         return jnp.stack(jax_random.block_cipher("threefry2x32")(*state[:2], *counters), axis)
 
     if wide:
         return pairs(shape, -1), math.prod(shape)
-    if any(map(jax.export.is_symbolic_dim, shape)):
+    if not is_static(*shape):
         raise Declined("the order of RNG_THREE_FRY's numbers depends on which sizes are even")
     # A block's two words are neighbours along the first even axis, or else the longest.
     sizes = shape or (1,)

@@ -11,15 +11,23 @@ import numpy as np
 import tensorflow as tf
 from jax import lax
 from jax.extend import core
+from jax.typing import ArrayLike
 
 from jax2tf._base.dtypes import to_tf
 from jax2tf._compat.tensorflow.grappler import pin
 
-from ..emit import BOOL, HALF, Context, rule
+from ..emit import BOOL, HALF, Arrays, Context, one_to_one, rule
 from ..emit.sums import MAX_IN_TURN, accurate_sum, would_drift
-from ..emit.tensors import MAX_BROADCAST_RANK, as_signed, like, reinterpret, reshaped
+from ..emit.tensors import (
+    MAX_BROADCAST_RANK,
+    as_signed,
+    in_double,
+    nan_where,
+    reinterpret,
+    reshaped,
+)
+from ..ir import DType, free_axes, is_static
 
-type Arrays = Sequence[jax.Array]
 type Combine = Callable[[Arrays, Arrays], Arrays]
 
 _NARROW_INTEGERS = (tf.int8, tf.int16, tf.uint8, tf.uint16)  # XLA can't accumulate these
@@ -38,52 +46,56 @@ def _sum(ctx: Context, x: tf.Tensor, *, axes: Sequence[int]) -> tf.Tensor:
     return tf.reduce_sum(x, axes) if axes else x
 
 
-@rule("reduce_prod", widen=HALF)
-def _product(ctx: Context, x: tf.Tensor, *, axes: Sequence[int]) -> tf.Tensor:
-    return tf.reduce_prod(x, axes) if axes else x
-
-
-@rule("reduce_max", widen=())
-def _max(ctx: Context, x: tf.Tensor, *, axes: Sequence[int]) -> tf.Tensor:
-    if x.dtype.is_complex:
-        return _fold(ctx, x, lax.max, -np.inf, axes)
-    return _extreme(ctx, tf.reduce_any if x.dtype == tf.bool else tf.reduce_max, x, axes)
-
-
-@rule("reduce_min", widen=())
-def _min(ctx: Context, x: tf.Tensor, *, axes: Sequence[int]) -> tf.Tensor:
-    if x.dtype.is_complex:
-        return _fold(ctx, x, lax.min, np.inf, axes)
-    return _extreme(ctx, tf.reduce_all if x.dtype == tf.bool else tf.reduce_min, x, axes)
+one_to_one({"reduce_prod": lambda x, *, axes: tf.reduce_prod(x, axes) if axes else x}, widen=HALF)
 
 
 def _extreme(
-    ctx: Context, reduce: Callable[..., tf.Tensor], x: tf.Tensor, axes: Sequence[int]
+    on_numbers: Callable[..., tf.Tensor],
+    on_booleans: Callable[..., tf.Tensor],
+    on_pairs: Callable[..., jax.Array],
+    identity: float,
+    ctx: Context,
+    x: tf.Tensor,
+    *,
+    axes: Sequence[int],
 ) -> tf.Tensor:
+    if x.dtype.is_complex:
+        return _fold(ctx, x, on_pairs, identity, axes)
+    reduce = on_booleans if x.dtype == tf.bool else on_numbers
     result = reduce(_unmerged(x), axes)
     if not (ctx.target.checks_maxima and x.dtype.is_floating):
         return result
     # Under XLA, the reduction drops NaN.
-    return tf.where(tf.reduce_any(tf.math.is_nan(x), axes), like(x, np.nan), result)
+    return nan_where(tf.reduce_any(tf.math.is_nan(x), axes), result)
 
 
-@rule("reduce_and")
-def _all(ctx: Context, x: tf.Tensor, *, axes: Sequence[int]) -> tf.Tensor:
-    return (
-        tf.reduce_all(x, axes) if x.dtype == tf.bool else _fold(ctx, x, lax.bitwise_and, -1, axes)
-    )
+rule("reduce_max", widen=())(
+    functools.partial(_extreme, tf.reduce_max, tf.reduce_any, lax.max, -np.inf)
+)
+rule("reduce_min", widen=())(
+    functools.partial(_extreme, tf.reduce_min, tf.reduce_all, lax.min, np.inf)
+)
 
 
-@rule("reduce_or")
-def _any(ctx: Context, x: tf.Tensor, *, axes: Sequence[int]) -> tf.Tensor:
-    return tf.reduce_any(x, axes) if x.dtype == tf.bool else _fold(ctx, x, lax.bitwise_or, 0, axes)
+def _logical(
+    on_booleans: Callable[..., tf.Tensor],
+    on_bits: Callable[..., jax.Array],
+    identity: int,
+    ctx: Context,
+    x: tf.Tensor,
+    *,
+    axes: Sequence[int],
+) -> tf.Tensor:
+    return on_booleans(x, axes) if x.dtype == tf.bool else _fold(ctx, x, on_bits, identity, axes)
 
 
-@rule("reduce_xor")
-def _parity(ctx: Context, x: tf.Tensor, *, axes: Sequence[int]) -> tf.Tensor:
-    if x.dtype == tf.bool:
-        return tf.equal(tf.reduce_sum(tf.cast(x, tf.int32), axes) % 2, 1)
-    return _fold(ctx, x, lax.bitwise_xor, 0, axes)
+def _parity(x: tf.Tensor, axes: Sequence[int]) -> tf.Tensor:
+    return tf.equal(tf.reduce_sum(tf.cast(x, tf.int32), axes) % 2, 1)
+
+
+rule("reduce_and")(functools.partial(_logical, tf.reduce_all, lax.bitwise_and, -1))
+rule("reduce_or")(functools.partial(_logical, tf.reduce_any, lax.bitwise_or, 0))
+rule("reduce_xor")(functools.partial(_logical, _parity, lax.bitwise_xor, 0))
 
 
 def _arg_extreme(
@@ -93,7 +105,7 @@ def _arg_extreme(
     x: tf.Tensor,
     *,
     axes: Sequence[int],
-    index_dtype: Any,
+    index_dtype: DType,
 ) -> tf.Tensor:
     (axis,), shape = axes, ctx.in_avals[0].shape
     if len(shape) > MAX_BROADCAST_RANK:
@@ -115,11 +127,14 @@ rule("argmin", widen=BOOL)(functools.partial(_arg_extreme, tf.argmin, tf.reduce_
 
 @rule("reduce")
 def _reduce(
-    ctx: Context, *operands: tf.Tensor, computation: Any, jaxpr: Any, dimensions: Sequence[int]
+    ctx: Context,
+    *operands: tf.Tensor,
+    computation: object,
+    jaxpr: core.Jaxpr,
+    dimensions: Sequence[int],
 ) -> list[tf.Tensor]:
     count = len(operands) // 2
-    on_scalars = core.jaxpr_as_fun(jaxpr)
-    on_matrices = jax.vmap(jax.vmap(on_scalars))
+    on_matrices = jax.vmap(jax.vmap(core.jaxpr_as_fun(jaxpr)))
     return ctx.lower(
         lambda *args: _reduce_in_pairs(
             lambda a, b: on_matrices(*a, *b), args[:count], args[count:], dimensions
@@ -129,7 +144,7 @@ def _reduce(
 
 
 def _fold(
-    ctx: Context, x: tf.Tensor, op: Callable[..., jax.Array], identity: Any, axes: Sequence[int]
+    ctx: Context, x: tf.Tensor, op: Callable[..., jax.Array], identity: float, axes: Sequence[int]
 ) -> tf.Tensor:
     start = np.asarray(identity).astype(ctx.out_aval.dtype)
     return ctx.lower(lambda x: _reduce_in_pairs(_on_one(op), [x], [start], axes)[0], x)
@@ -140,11 +155,11 @@ def _on_one(op: Callable[..., jax.Array]) -> Combine:
 
 
 def _reduce_in_pairs(
-    combine: Combine, arrays: Arrays, initial: Sequence[Any], axes: Sequence[int]
+    combine: Combine, arrays: Arrays, initial: Sequence[ArrayLike], axes: Sequence[int]
 ) -> list[jax.Array]:
     """Reduces with any associative function, in a number of steps logarithmic in the length."""
     shape = arrays[0].shape
-    kept = [axis for axis in range(len(shape)) if axis not in axes]
+    kept = free_axes(len(shape), axes)
     length, width = (math.prod(shape[axis] for axis in part) for part in (axes, kept))
     rows: Arrays = [
         lax.pad(
@@ -152,7 +167,7 @@ def _reduce_in_pairs(
         )
         for x, start in zip(arrays, initial)
     ]
-    if jax.export.is_symbolic_dim(length):
+    if not is_static(length):
         rows = [x[-1:] for x in _running(combine, rows, axis=0, reverse=False)]
     while (count := rows[0].shape[0]) > 1:
         even = count - count % 2
@@ -174,7 +189,7 @@ def _running(combine: Combine, arrays: Arrays, axis: int, reverse: bool) -> Arra
         return distance * 2, [lax.select(exists, new, old) for new, old in zip(combined, totals)]
 
     state: tuple[Any, Arrays] = (np.int32(1), list(arrays))
-    if jax.export.is_symbolic_dim(shape[axis]):
+    if not is_static(shape[axis]):
         return lax.while_loop(lambda state: state[0] < shape[axis], step, state)[1]
     while state[0] < shape[axis]:
         state = step(state)
@@ -196,8 +211,7 @@ def _cumsum(ctx: Context, x: tf.Tensor, *, axis: int, reverse: bool) -> tf.Tenso
     # JAX adds in a tree. TensorFlow adds in turn, so its error would grow with the length.
     if not ctx.target.has_all_dtypes:
         return _cumulative(lax.add, ctx, x, axis=axis, reverse=reverse)
-    wide = tf.cast(x, tf.complex128 if x.dtype.is_complex else tf.float64)
-    return tf.cast(tf.cumsum(wide, axis, reverse=reverse), x.dtype)
+    return in_double(lambda x: tf.cumsum(x, axis, reverse=reverse), x)
 
 
 @rule("cumprod", widen=(*HALF, *_NARROW_INTEGERS))

@@ -4,6 +4,7 @@ The operand is viewed as a matrix whose rows are its trailing axes that every wi
 An update is then a list of rows and their numbers, where a negative number drops the row.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,10 +14,12 @@ import jax.numpy as jnp
 import numpy as np
 import tensorflow as tf
 from jax import lax
+from jax.extend import core
+from jax.typing import ArrayLike
 
 from ..emit import Context, computing_dtype, jax_rule, tf_kernel
 from ..emit.indexing import Windows, clamp_starts, locate, take
-from ..ir import is_static
+from ..ir import free_axes, is_static
 
 # Takes the matrix, the row numbers and the new rows, and returns the new matrix.
 type Write = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
@@ -31,25 +34,25 @@ def _scatter(
     *,
     dimension_numbers: lax.ScatterDimensionNumbers,
     mode: lax.GatherScatterMode,
-    update_jaxpr: Any,
-    update_consts: Sequence[Any],
+    update_jaxpr: core.Jaxpr,
+    update_consts: Sequence[ArrayLike],
     unique_indices: bool,
     indices_are_sorted: bool,
 ) -> jax.Array:
     if 0 in updates.shape:
         return operand
-    numbers, known = dimension_numbers, ctx.constant(1)
+    numbers = dimension_numbers
     unit_axes = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
     window = iter(updates.shape[axis] for axis in numbers.update_window_dims)
     windows = locate(
         operand.shape,
         [1 if axis in unit_axes else next(window) for axis in range(operand.ndim)],
-        indices if known is None else known,
+        ctx.constants.get(1, indices),
         numbers.scatter_dims_to_operand_dims,
         dict(zip(numbers.operand_batching_dims, numbers.scatter_indices_batching_dims)),
     )
     valid = None if mode == lax.GatherScatterMode.CLIP else windows.valid
-    batch_axes = [axis for axis in range(updates.ndim) if axis not in numbers.update_window_dims]
+    batch_axes = free_axes(updates.ndim, numbers.update_window_dims)
     updates = updates.transpose([*batch_axes, *numbers.update_window_dims])
 
     assert ctx.primitive is not None
@@ -71,14 +74,11 @@ def _dynamic_update_slice(
         return operand if moving else update
     if not ctx.target.shares_buffers:
         return _select_window(operand, update, moving)
-    write, windows = (
-        _assignment(ctx, distinct=True, may_drop=False),
-        Windows((), update.shape, moving),
-    )
-    return _write_rows(write, operand, update, windows, None)
+    write = _assignment(ctx, distinct=True, may_drop=False)
+    return _write_rows(write, operand, update, Windows((), update.shape, moving), None)
 
 
-def _select_window(x: jax.Array, update: jax.Array, starts: dict[int, Any]) -> jax.Array:
+def _select_window(x: jax.Array, update: jax.Array, starts: dict[int, ArrayLike]) -> jax.Array:
     inside: Any = True
     for axis, start in starts.items():
         offset = lax.iota(np.int32, x.shape[axis]) - start
@@ -133,10 +133,23 @@ def _segments(
     return tf_kernel(reduce, data, rows, jnp.asarray(height, np.int32), shape=shape)
 
 
-def _subtract(matrix: jax.Array, rows: jax.Array, new: jax.Array) -> jax.Array:
+def _accumulate(
+    combine: Callable[..., jax.Array],
+    reduce: Callable[..., tf.Tensor],
+    matrix: jax.Array,
+    rows: jax.Array,
+    new: jax.Array,
+) -> jax.Array:
+    """Reduces the updates to each row, and combines the row with the result."""
     dtype = computing_dtype(matrix.dtype)
-    total = _segments(tf.math.unsorted_segment_sum, new.astype(dtype), rows, matrix)
-    return (matrix.astype(dtype) - total).astype(matrix.dtype)
+    if combine in (lax.max, lax.min) and matrix.dtype.itemsize >= 4:
+        dtype = matrix.dtype  # as signed integers, unsigned ones would be out of order
+    total = _segments(reduce, new.astype(dtype), rows, matrix)
+    return combine(matrix.astype(dtype), total).astype(matrix.dtype)
+
+
+_subtract = functools.partial(_accumulate, lax.sub, tf.math.unsorted_segment_sum)
+_multiply = functools.partial(_accumulate, lax.mul, tf.math.unsorted_segment_prod)
 
 
 def _add(matrix: jax.Array, rows: jax.Array, new: jax.Array) -> jax.Array:
@@ -144,15 +157,9 @@ def _add(matrix: jax.Array, rows: jax.Array, new: jax.Array) -> jax.Array:
     return _subtract(matrix, rows, -new.astype(computing_dtype(new.dtype)))
 
 
-def _multiply(matrix: jax.Array, rows: jax.Array, new: jax.Array) -> jax.Array:
-    dtype = computing_dtype(matrix.dtype)
-    product = _segments(tf.math.unsorted_segment_prod, new.astype(dtype), rows, matrix)
-    return (matrix.astype(dtype) * product).astype(matrix.dtype)
-
-
 def _maximum(matrix: jax.Array, rows: jax.Array, new: jax.Array) -> jax.Array:
     if not jnp.issubdtype(new.dtype, jnp.floating):
-        return _integer_extreme(lax.max, tf.math.unsorted_segment_max, matrix, rows, new)
+        return _accumulate(lax.max, tf.math.unsorted_segment_max, matrix, rows, new)
     # The kernel skips NaN and starts from the lowest finite value, so those are tracked apart.
     new = new.astype(computing_dtype(new.dtype))
     kind = jnp.where(jnp.isnan(new), np.int32(2), (new > -np.inf).astype(np.int32))
@@ -164,27 +171,15 @@ def _maximum(matrix: jax.Array, rows: jax.Array, new: jax.Array) -> jax.Array:
 def _minimum(matrix: jax.Array, rows: jax.Array, new: jax.Array) -> jax.Array:
     if jnp.issubdtype(new.dtype, jnp.floating):
         return -_maximum(-matrix, rows, -new)
-    return _integer_extreme(lax.min, tf.math.unsorted_segment_min, matrix, rows, new)
+    return _accumulate(lax.min, tf.math.unsorted_segment_min, matrix, rows, new)
 
 
-def _integer_extreme(
-    choose: Callable[..., jax.Array],
-    reduce: Callable[..., tf.Tensor],
-    matrix: jax.Array,
-    rows: jax.Array,
-    new: jax.Array,
-) -> jax.Array:
-    dtype = np.int32 if new.dtype.itemsize < 4 else new.dtype
-    extreme = _segments(reduce, new.astype(dtype), rows, matrix)
-    return choose(matrix.astype(dtype), extreme).astype(matrix.dtype)
-
-
-def _one_by_one(jaxpr: Any, consts: Sequence[Any]) -> Write:
+def _one_by_one(jaxpr: core.Jaxpr, consts: Sequence[ArrayLike]) -> Write:
     """Applies any combining function, in a loop over the updates."""
 
     @jax.vmap
     def combine(*pair: jax.Array) -> jax.Array:
-        args = [x.astype(var.aval.dtype) for x, var in zip(pair, jaxpr.invars)]
+        args = [x.astype(aval.dtype) for x, aval in zip(pair, jaxpr.in_avals)]
         return jax.core.eval_jaxpr(jaxpr, consts, *args)[0].astype(pair[0].dtype)
 
     def step(matrix: jax.Array, update: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:

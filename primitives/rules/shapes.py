@@ -1,6 +1,7 @@
 """Making, reshaping, cutting and joining arrays."""
 
 import functools
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -11,31 +12,44 @@ from jax.core import max_dim
 
 from jax2tf._base.dtypes import physical_shape, to_tf
 
-from ..emit import Context, rule
-from ..emit.tensors import MAX_RANK, along_axis, broadcast, refuse_empty_axes, reshaped, zeros
-from ..ir import is_static
+from ..emit import Context, one_to_one, rule
+from ..emit.tensors import (
+    MAX_RANK,
+    along_axis,
+    broadcast,
+    is_all_zeros,
+    refuse_empty_axes,
+    reshaped,
+    zeros,
+)
+from ..ir import Dim, DType, is_static
 
 # The decorator for rules whose ops lack some types, float8 for one, or uint32 in TFLite.
 moving = functools.partial(rule, widen=())
 
+one_to_one({"squeeze": lambda x, *, dimensions: tf.squeeze(x, dimensions) if dimensions else x})
+one_to_one(
+    {
+        "concatenate": lambda *parts, dimension: tf.concat(parts, dimension),
+        "stack": lambda *parts, axis: tf.stack(parts, axis),
+        "transpose": lambda x, *, permutation: tf.transpose(x, permutation),
+    },
+    widen=(),
+)
+
 
 @rule("reshape")
 def _reshape(
-    ctx: Context, x: tf.Tensor, *, new_sizes: Sequence[Any], dimensions: Sequence[int] | None = None
+    ctx: Context, x: tf.Tensor, *, new_sizes: Sequence[Dim], dimensions: Sequence[int] | None = None
 ) -> tf.Tensor:
     if dimensions is not None:
         x = tf.transpose(x, [*dimensions, *range(len(dimensions), x.shape.rank)])
     return reshaped(ctx, x, physical_shape(ctx.out_aval))
 
 
-@rule("squeeze")
-def _squeeze(ctx: Context, x: tf.Tensor, *, dimensions: Sequence[int]) -> tf.Tensor:
-    return tf.squeeze(x, dimensions) if dimensions else x
-
-
 @moving("broadcast_in_dim")
 def _broadcast_in_dim(
-    ctx: Context, x: tf.Tensor, *, shape: Sequence[Any], broadcast_dimensions: Sequence[int]
+    ctx: Context, x: tf.Tensor, *, shape: Sequence[Dim], broadcast_dimensions: Sequence[int]
 ) -> tf.Tensor:
     if list(broadcast_dimensions) != sorted(broadcast_dimensions):
         x = tf.transpose(x, np.argsort(broadcast_dimensions))
@@ -47,11 +61,6 @@ def _broadcast_in_dim(
         new_axes = [axis - first for axis in range(first, len(shape)) if axis not in placed]
         x = tf.expand_dims(x, new_axes[0]) if len(new_axes) == 1 else reshaped(ctx, x, aligned)
     return broadcast(ctx, x, aligned, shape)
-
-
-@moving("transpose")
-def _transpose(ctx: Context, x: tf.Tensor, *, permutation: Sequence[int]) -> tf.Tensor:
-    return tf.transpose(x, permutation)
 
 
 @moving("rev")
@@ -71,9 +80,9 @@ def _slice(
     ctx: Context,
     x: tf.Tensor,
     *,
-    start_indices: Sequence[Any],
-    limit_indices: Sequence[Any],
-    strides: Sequence[Any] | None = None,
+    start_indices: Sequence[Dim],
+    limit_indices: Sequence[Dim],
+    strides: Sequence[Dim] | None = None,
 ) -> tf.Tensor:
     return _cut(ctx, x, ctx.in_avals[0].shape, start_indices, limit_indices, strides)
 
@@ -81,10 +90,10 @@ def _slice(
 def _cut(
     ctx: Context,
     x: tf.Tensor,
-    shape: Sequence[Any],
-    starts: Sequence[Any],
-    limits: Sequence[Any],
-    strides: Sequence[Any] | None = None,
+    shape: Sequence[Dim],
+    starts: Sequence[Dim],
+    limits: Sequence[Dim],
+    strides: Sequence[Dim] | None = None,
 ) -> tf.Tensor:
     strides = strides or [1] * len(shape)
     to_end = [limit == size for limit, size in zip(limits, shape)]
@@ -97,12 +106,12 @@ def _cut(
         ctx.shape(starts),
         ctx.shape([0 if whole else limit for limit, whole in zip(limits, to_end)]),
         ctx.shape(strides),
-        end_mask=sum(whole << axis for axis, whole in enumerate(to_end)),
+        end_mask=sum(1 << axis for axis, whole in enumerate(to_end) if whole),
     )
 
 
 def _cut_each_axis(
-    ctx: Context, x: tf.Tensor, shape: list[Any], ranges: Sequence[tuple[Any, Any, Any]]
+    ctx: Context, x: tf.Tensor, shape: list[Dim], ranges: Sequence[tuple[Dim, Dim, Dim]]
 ) -> tf.Tensor:
     for axis, (start, limit, step) in enumerate(ranges):
         if (start, limit, step) != (0, shape[axis], 1):
@@ -111,16 +120,6 @@ def _cut_each_axis(
             x = along_axis(ctx, operator.itemgetter(part), x, shape, axis, size)
             shape[axis] = size
     return x
-
-
-@moving("concatenate")
-def _concatenate(ctx: Context, *parts: tf.Tensor, dimension: int) -> tf.Tensor:
-    return tf.concat(parts, dimension)
-
-
-@moving("stack")
-def _stack(ctx: Context, *parts: tf.Tensor, axis: int) -> tf.Tensor:
-    return tf.stack(parts, axis)
 
 
 @moving("unstack")
@@ -133,20 +132,20 @@ def _unstack(ctx: Context, x: tf.Tensor, *, axis: int) -> list[tf.Tensor]:
 
 
 @moving("split")
-def _split(ctx: Context, x: tf.Tensor, *, sizes: Sequence[Any], axis: int) -> list[tf.Tensor]:
+def _split(ctx: Context, x: tf.Tensor, *, sizes: Sequence[Dim], axis: int) -> list[tf.Tensor]:
     if x.dtype == tf.bool and not ctx.target.has_all_dtypes:
         return [part > 0 for part in _split(ctx, tf.cast(x, tf.int32), sizes=sizes, axis=axis)]
     return tf.split(x, ctx.shape(sizes), axis, num=len(sizes))
 
 
 @moving("tile")
-def _tile(ctx: Context, x: tf.Tensor, *, reps: Sequence[Any]) -> tf.Tensor:
+def _tile(ctx: Context, x: tf.Tensor, *, reps: Sequence[Dim]) -> tf.Tensor:
     return tf.tile(x, ctx.shape(reps)) if reps else x
 
 
 @moving("pad")
 def _pad(
-    ctx: Context, x: tf.Tensor, value: tf.Tensor, *, padding_config: Sequence[Sequence[Any]]
+    ctx: Context, x: tf.Tensor, value: tf.Tensor, *, padding_config: Sequence[Sequence[Dim]]
 ) -> tf.Tensor:
     shape, target = list(ctx.in_avals[0].shape), ctx.out_aval.shape
     if 0 in shape or 0 in target:
@@ -154,8 +153,7 @@ def _pad(
     # Symbolic edges come from the gradient of a strided slice, and make up for an empty axis.
     dilated = [i for i, (*edge, gap) in enumerate(padding_config) if gap != 0 and is_static(*edge)]
     x = refuse_empty_axes(ctx, x, shape, dilated)
-    known = ctx.constant(1)
-    fill = None if known is not None and not any(known.tobytes()) else value
+    fill = None if is_all_zeros(ctx.constant(1)) else value
 
     # Interior padding follows each element, the last too, so the high edge needs that much less.
     edges = []
@@ -172,23 +170,24 @@ def _pad(
             pad = functools.partial(_pad_edges, ctx, edges=[(0, 0), edge, (0, 0)], fill=fill)
             x = along_axis(ctx, pad, x, shape, axis, size)
         shape[axis] = size
-    x = _pad_edges(ctx, x, grown, fill) if at_once else x
+    if at_once:
+        x = _pad_edges(ctx, x, grown, fill)
     starts = [max_dim(-low, 0) for low, _ in edges]
     return _cut(ctx, x, shape, starts, [start + size for start, size in zip(starts, target)])
 
 
 def _spread(
-    ctx: Context, x: tf.Tensor, shape: list[Any], axis: int, gap: Any, fill: tf.Tensor | None
+    ctx: Context, x: tf.Tensor, shape: list[Dim], axis: int, gap: Dim, fill: tf.Tensor | None
 ) -> tf.Tensor:
     """Puts `gap` fill values after each element along an axis."""
     before, after = shape[: axis + 1], shape[axis + 1 :]
-    rows = reshaped(ctx, x, [np.prod(before, dtype=object), 1, np.prod(after, dtype=object)])
+    rows = reshaped(ctx, x, [math.prod(before), 1, math.prod(after)])
     rows = _pad_edges(ctx, rows, [(0, 0), (0, gap), (0, 0)], fill)
     return reshaped(ctx, rows, [*shape[:axis], shape[axis] * (gap + 1), *after])
 
 
 def _pad_edges(
-    ctx: Context, x: tf.Tensor, edges: Sequence[tuple[Any, Any]], fill: tf.Tensor | None
+    ctx: Context, x: tf.Tensor, edges: Sequence[tuple[Dim, Dim]], fill: tf.Tensor | None
 ) -> tf.Tensor:
     """Pads with `fill`, or else with zeros by the op that fuses into convolutions."""
     if all(edge == (0, 0) for edge in edges):
@@ -200,7 +199,7 @@ def _pad_edges(
 
 
 @moving("iota")
-def _iota(ctx: Context, *, dtype: Any, shape: Sequence[Any], dimension: int) -> tf.Tensor:
+def _iota(ctx: Context, *, dtype: DType, shape: Sequence[Dim], dimension: int) -> tf.Tensor:
     counts = tf.cast(tf.range(ctx.size(shape[dimension])), to_tf(ctx.out_aval.dtype))
     aligned = (shape[dimension],) + (1,) * (len(shape) - dimension - 1)
     return broadcast(ctx, reshaped(ctx, counts, aligned) if aligned[1:] else counts, aligned, shape)
@@ -212,7 +211,7 @@ def _zeros(ctx: Context, *operands: tf.Tensor, **params: Any) -> tf.Tensor:
 
 
 @rule("dim_as_value")
-def _size_as_value(ctx: Context, *, dim: Any) -> tf.Tensor:
+def _size_as_value(ctx: Context, *, dim: Dim) -> tf.Tensor:
     return tf.cast(ctx.size(dim), to_tf(ctx.out_aval.dtype))
 
 

@@ -13,6 +13,7 @@ import tensorflow as tf
 from jax import lax
 
 from ..emit import Context, computing_dtype, jax_rule, tf_kernel
+from ..ir import Dim
 
 
 @jax_rule("sort")
@@ -20,9 +21,7 @@ def _sort(
     ctx: Context, *operands: jax.Array, dimension: int, is_stable: bool, num_keys: int
 ) -> list[jax.Array]:
     rows = [jnp.moveaxis(operand, dimension, -1) for operand in operands]
-    keys = [
-        part for x in rows[:num_keys] for part in ((x.real, x.imag) if jnp.iscomplexobj(x) else [x])
-    ]
+    keys = [part for x in rows[:num_keys] for part in _parts(x)]
     length = rows[0].shape[-1]
     # Stable passes, from the least significant key to the most.
     order = _largest(-1 - _rank(keys.pop(), total=False), length)
@@ -33,7 +32,7 @@ def _sort(
 
 @jax_rule("top_k")
 def _top_k(
-    ctx: Context, operand: jax.Array, *, k: Any, axis: int, is_stable: bool = True
+    ctx: Context, operand: jax.Array, *, k: Dim, axis: int, is_stable: bool = True
 ) -> list[jax.Array]:
     rows = jnp.moveaxis(operand, axis, -1)
     return _selection(rows, _largest(_rank(rows, total=True), k), axis)
@@ -44,7 +43,7 @@ def _approx_top_k(
     ctx: Context,
     operand: jax.Array,
     *,
-    k: Any,
+    k: Dim,
     reduction_dimension: int,
     is_max_k: bool,
     recall_target: float,
@@ -56,6 +55,10 @@ def _approx_top_k(
     rank = _rank(rows, total=False)
     order = _largest(rank if is_max_k else -1 - rank, ctx.out_aval.shape[reduction_dimension])
     return _selection(rows, order, reduction_dimension)
+
+
+def _parts(x: jax.Array) -> list[jax.Array]:
+    return [x.real, x.imag] if jnp.iscomplexobj(x) else [x]
 
 
 def _selection(rows: jax.Array, order: jax.Array, axis: int) -> list[jax.Array]:
@@ -82,7 +85,7 @@ def _rank(x: jax.Array, total: bool) -> jax.Array:
     return jnp.where(jnp.isnan(x), highest, rank)
 
 
-def _largest(rank: jax.Array, count: Any) -> jax.Array:
+def _largest(rank: jax.Array, count: Dim) -> jax.Array:
     return tf_kernel(
         lambda rank, count: tf.math.top_k(rank, count).indices,
         rank,

@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from ..emit import HALF, Context, Declined, pointwise
-from ..emit.tensors import broadcast, horner, like
+from ..emit.tensors import broadcast, horner, like, nan_where
 from .transcendental import log1p
 
 # From "Approximating the erfinv function" (Giles, 2010), as XLA uses them, so that normal
@@ -70,16 +70,12 @@ def _incomplete_gamma(a: tf.Tensor, x: tf.Tensor, *, upper: bool) -> tf.Tensor:
     undefined = tf.equal(a, np.inf) & tf.equal(x, np.inf)
     if not upper:
         undefined |= tf.equal(a, 0) & (x < 1)
-    return _on_gamma_domain(a, x, _nan_where(undefined, value))
+    return _on_gamma_domain(a, x, nan_where(undefined, value))
 
 
 def _incomplete_gamma_slope(a: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
     undefined = (x > 0) & tf.equal(tf.maximum(a, x), np.inf)
-    return _on_gamma_domain(a, x, _nan_where(undefined, tf.raw_ops.IgammaGradA(a=a, x=x)))
-
-
-def _nan_where(undefined: tf.Tensor, value: tf.Tensor) -> tf.Tensor:
-    return tf.where(undefined, like(value, np.nan), value)
+    return _on_gamma_domain(a, x, nan_where(undefined, tf.raw_ops.IgammaGradA(a=a, x=x)))
 
 
 def _on_gamma_domain(a: tf.Tensor, x: tf.Tensor, value: tf.Tensor) -> tf.Tensor:
@@ -104,14 +100,14 @@ def _polygamma(order: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
     vanishes = tf.equal(x, np.inf) & (order > 0) & tf.equal(order, tf.floor(order))
     zero = tf.where(tf.equal(order % 2, 0), like(x, -0.0), like(x, 0))
     value = tf.where(vanishes, zero, tf.math.polygamma(order, x))
-    return _nan_where(tf.equal(order, np.inf), tf.where(tf.equal(order, 0), _digamma(x), value))
+    return nan_where(tf.equal(order, np.inf), tf.where(tf.equal(order, 0), _digamma(x), value))
 
 
 def _zeta(s: tf.Tensor, q: tf.Tensor) -> tf.Tensor:
     value = tf.where(tf.equal(q, np.inf) & (s > 1), like(s, 0), tf.math.zeta(s, q))
     even_pole = (q <= 0) & tf.equal(q, tf.floor(q)) & tf.equal(s % 2, 0)
     value = tf.where(even_pole | tf.equal(s, 1), like(s, np.inf), value)
-    return _nan_where(tf.equal(s, np.inf), value)
+    return nan_where(tf.equal(s, np.inf), value)
 
 
 _FUNCTIONS: dict[str, Callable[..., tf.Tensor]] = {

@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from ..emit import Context, Declined, rule
-from ..ir import is_static
+from ..ir import Dim, is_static
 
 
 @rule("call_tf")
@@ -22,7 +22,7 @@ def _tangent(ctx: Context, *operands: tf.Tensor, forward: Any, **_: Any) -> list
     return _call(ctx, *operands, function=forward)
 
 
-def _checked(ctx: Context, result: tf.Tensor, shape: Sequence[Any]) -> tf.Tensor:
+def _checked(ctx: Context, result: tf.Tensor, shape: Sequence[Dim]) -> tf.Tensor:
     """A shape that depends on the data was declared or tried out, and the graph relies on it."""
     if result.shape.is_fully_defined() or not (is_static(*shape) and ctx.target.has_rare_ops):
         return result

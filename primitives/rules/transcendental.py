@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from jax2tf._compat.tensorflow.grappler import pin
 
-from ..emit import HALF, Context, pointwise
+from ..emit import HALF, Context, pointwise, pointwise_table
 from ..emit.tensors import copy_sign, like, shield
 
 type Unary = Callable[[tf.Tensor], tf.Tensor]
@@ -155,22 +155,25 @@ def _log2_of_one_plus(ctx: Context, x: tf.Tensor) -> tf.Tensor:
 # The functions of half turns reduce their argument exactly, so that zeros and poles stay put.
 
 
-@pointwise("sinpi", widen=HALF)
-def _sin_of_half_turns(ctx: Context, x: tf.Tensor) -> tf.Tensor:
+def _sin_of_half_turns(x: tf.Tensor) -> tf.Tensor:
     turn = tf.math.floormod(tf.abs(x), 2)
     nearest = tf.where(turn < 0.5, turn, tf.where(turn < 1.5, 1 - turn, turn - 2))
     return tf.sin(np.pi * nearest) * copy_sign(like(x, 1), x)
 
 
-@pointwise("cospi", widen=HALF)
-def _cos_of_half_turns(ctx: Context, x: tf.Tensor) -> tf.Tensor:
+def _cos_of_half_turns(x: tf.Tensor) -> tf.Tensor:
     turn = tf.math.floormod(tf.abs(x), 2)
     return tf.sin(np.pi * tf.where(turn < 1, 0.5 - turn, turn - 1.5))
 
 
-@pointwise("tanpi", widen=HALF)
-def _tan_of_half_turns(ctx: Context, x: tf.Tensor) -> tf.Tensor:
-    return _sin_of_half_turns(ctx, x) / _cos_of_half_turns(ctx, x)
+pointwise_table(
+    {
+        "sinpi": _sin_of_half_turns,
+        "cospi": _cos_of_half_turns,
+        "tanpi": lambda x: _sin_of_half_turns(x) / _cos_of_half_turns(x),
+    },
+    widen=HALF,
+)
 
 
 def _in_half_turns(

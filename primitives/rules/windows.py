@@ -11,24 +11,23 @@ import numpy as np
 import tensorflow as tf
 from jax import lax
 from jax.extend import core
+from jax.typing import ArrayLike
 
-from ..emit import Context, Declined, computing_dtype, jax_rule, tf_kernel
+from ..emit import Arrays, Context, Declined, computing_dtype, jax_rule, tf_kernel
 from ..emit.indexing import take
 from ..emit.window import MAX_TAPS, Axis, named_padding, pad_axes, take_windows
-from ..ir import is_static
-
-type Arrays = Sequence[jax.Array]
+from ..ir import Dim, DType, is_static
 
 # Windows of up to this many elements are spelled out as slices; larger ones use a loop or a gather.
 _MAX_UNROLLED = 16
 
 
 def _axes(
-    counts: Sequence[Any],
+    counts: Sequence[Dim],
     *,
-    window_dimensions: Sequence[Any],
-    window_strides: Sequence[Any],
-    padding: Sequence[tuple[Any, Any]],
+    window_dimensions: Sequence[Dim],
+    window_strides: Sequence[Dim],
+    padding: Sequence[tuple[Dim, Dim]],
     base_dilation: Sequence[int] | None = None,
     window_dilation: Sequence[int] | None = None,
     **unknown: Any,
@@ -94,7 +93,7 @@ def _always_sees_input(axis: Axis) -> bool:
     return not is_static(*axis.padding) or max(axis.padding) < axis.size
 
 
-def _lowest(dtype: Any) -> Any:
+def _lowest(dtype: DType) -> float:
     if jnp.issubdtype(dtype, jnp.integer):
         return jnp.iinfo(dtype).min
     return False if dtype == np.bool_ else -np.inf
@@ -151,7 +150,7 @@ def _sum_pool(x: jax.Array, axes: Sequence[Axis]) -> jax.Array:
 def _reduce_each_axis(
     combine: Callable[..., jax.Array],
     reduce: Callable[..., jax.Array],
-    identity: Any,
+    identity: float,
     x: jax.Array,
     axes: Sequence[Axis],
 ) -> jax.Array:
@@ -213,7 +212,11 @@ def _fold(
 
 @jax_rule("reduce_window", widen=None)
 def _reduce_window(
-    ctx: Context, *operands: jax.Array, jaxpr: Any, consts: Sequence[Any], **window: Any
+    ctx: Context,
+    *operands: jax.Array,
+    jaxpr: core.Jaxpr,
+    consts: Sequence[ArrayLike],
+    **window: Any,
 ) -> Arrays:
     shape, half = ctx.out_aval.shape, len(operands) // 2
     axes = _axes(shape, **window)
@@ -225,13 +228,29 @@ def _reduce_window(
     return _fold(lambda state, new: combine(*state, *new), padded, axes, initial)
 
 
-def _keep_selected(select: core.Primitive, best: Arrays, new: Arrays) -> Arrays:
-    """Chooses between two pairs of a value and its payload."""
-    keep = select.bind(best[0], new[0])
-    return [lax.select(keep, *pair) for pair in zip(best, new)]
+def _selected(
+    select: core.Primitive,
+    operand: jax.Array,
+    payload: jax.Array,
+    fill: int,
+    axes: Sequence[Axis],
+    *,
+    from_fill: bool,
+) -> jax.Array:
+    """The payload of the element that `select` prefers in each window. `fill` is the padding's."""
+
+    def keep(best: Arrays, new: Arrays) -> Arrays:
+        stays = select.bind(best[0], new[0])
+        return [lax.select(stays, *pair) for pair in zip(best, new)]
+
+    pairs = [(operand, _loser(select, operand.dtype)), (payload, np.asarray(fill))]
+    padded = [pad_axes(x, value, axes, first=0)[0] for x, value in pairs]
+    shape = [axis.count for axis in axes]
+    initial = [jnp.full(shape, value, x.dtype) for x, value in pairs] if from_fill else None
+    return _fold(keep, padded, axes, initial)[1]
 
 
-def _loser(select: core.Primitive, dtype: Any) -> np.ndarray:
+def _loser(select: core.Primitive, dtype: DType) -> np.ndarray:
     lowest = np.asarray(_lowest(dtype), dtype)
     if select.name == "ge":
         return lowest
@@ -247,12 +266,8 @@ def _select_and_gather_add(
     select_prim: core.Primitive,
     **window: Any,
 ) -> jax.Array:
-    shape = ctx.out_aval.shape
-    axes = _axes(shape, **window)
-    pairs = [(operand, _loser(select_prim, operand.dtype)), (tangents, np.asarray(0))]
-    padded = [pad_axes(x, fill, axes, first=0)[0] for x, fill in pairs]
-    initial = [jnp.full(shape, fill, x.dtype) for x, fill in pairs]
-    return _fold(functools.partial(_keep_selected, select_prim), padded, axes, initial)[1]
+    axes = _axes(ctx.out_aval.shape, **window)
+    return _selected(select_prim, operand, tangents, 0, axes, from_fill=True)
 
 
 @jax_rule("select_and_scatter_add")
@@ -268,9 +283,7 @@ def _select_and_scatter_add(
     if 0 not in source.shape:
         axes = _axes(source.shape, **window)
         positions = lax.iota(np.int32, operand.size).reshape(operand.shape)
-        pairs = [(operand, _loser(select_prim, operand.dtype)), (positions, -1)]
-        padded = [pad_axes(x, fill, axes, first=0)[0] for x, fill in pairs]
-        _, chosen = _fold(functools.partial(_keep_selected, select_prim), padded, axes)
+        chosen = _selected(select_prim, operand, positions, -1, axes, from_fill=False)
         updates = source.ravel().astype(result.dtype)
         result = result.at[chosen.ravel()].add(updates, wrap_negative_indices=False)
     return result.reshape(operand.shape).astype(source.dtype)

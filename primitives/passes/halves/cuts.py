@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from jax2tf._base.types import Shape
 
 from ...ir import (
     REDUCTIONS,
@@ -31,10 +33,10 @@ class Cut(NamedTuple):
     axis: int
     run: int
 
-    def fits(self, shape: Sequence[Any]) -> bool:
+    def fits(self, shape: Sequence[Dim]) -> bool:
         return shape[self.axis] % (2 * self.run) == 0
 
-    def halve(self, shape: Sequence[Any]) -> tuple[Any, ...]:
+    def halve(self, shape: Sequence[Dim]) -> Shape:
         return tuple(size // 2 if i == self.axis else size for i, size in enumerate(shape))
 
     def on(self, axis: int) -> Cut:
@@ -117,7 +119,7 @@ def is_depthwise(node: Node) -> bool:
     return node.params["feature_group_count"] == node.inputs[0].shape[-1] == node.output.shape[-1]
 
 
-def _box(piece: Value) -> tuple[Sequence[Any], Sequence[Any]] | None:
+def _box(piece: Value) -> tuple[Sequence[Dim], Sequence[Dim]] | None:
     """Where a piece starts in its source, and its sizes there."""
     assert piece.node
     params, sizes = piece.node.params, list(piece.shape)
@@ -130,7 +132,7 @@ def _box(piece: Value) -> tuple[Sequence[Any], Sequence[Any]] | None:
     return [start if i == axis else 0 for i in range(len(sizes))], sizes
 
 
-def _before_reshape(cut: Cut, before: Sequence[Any], after: Sequence[Any]) -> Cut | None:
+def _before_reshape(cut: Cut, before: Sequence[Dim], after: Sequence[Dim]) -> Cut | None:
     for old, new in axis_groups(before, after) or ():
         run = cut.run * math.prod(after[i] for i in new if i > cut.axis)
         for axis in old if cut.axis in new else ():

@@ -4,7 +4,7 @@ oneDNN wakes its threads for every product whose weights exceed a core's cache, 
 Two halves run side by side instead, and each stays in the cache of its core.
 """
 
-from ...ir import LOOPS, Editor, Graph, Node, Pattern, Value
+from ...ir import Editor, Graph, Node, Pattern, Value
 from .cuts import Cut, take_half
 
 # Fewer weights fit the cache whole, and with more the wake-up no longer counts.
@@ -13,10 +13,9 @@ _WEIGHT_COUNTS = range(2**18, 2**22)
 
 def pattern_for(graph: Graph) -> Pattern:
     lone: set[Node] = set()
-    for loop in graph.walk():
-        if loop.op in LOOPS:
-            products = [node for node in loop.bodies[-1].nodes if node.op == "dot_general"]
-            lone.update(products if len(products) == 1 else ())
+    for loop, _ in graph.loops():
+        products = [node for node in loop.bodies[-1].nodes if node.op == "dot_general"]
+        lone.update(products if len(products) == 1 else ())
     return lambda edit, node: _halve(edit, node) if node in lone else None
 
 

@@ -1,7 +1,6 @@
-"""min(max(x, low), high) -> one pass over x.
+"""min(max(x, low), high) -> fused.clip(x), one pass over x.
 
-This is never Relu or Relu6 outside TFLite: Grappler fuses those into the preceding convolution or
-matrix product, and oneDNN's fused form turns NaN into 0. A clip works in place and keeps NaN.
+The bounds are constants and not NaN, so a further one only tightens them. A NaN in x stays.
 """
 
 import math

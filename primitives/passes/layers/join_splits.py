@@ -1,4 +1,7 @@
-"""split(a)[i] + split(b)[i], for every i -> split(a + b)[i], as in the gates of an LSTM."""
+"""split(a)[i] + split(b)[i], for every i -> split(a + b)[i], as in the gates of an LSTM.
+
+Both arrays have one shape and are cut at the same places, so the same elements meet.
+"""
 
 from ...ir import Editor, Node, Value, matches, producer
 

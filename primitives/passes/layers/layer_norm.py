@@ -1,7 +1,7 @@
-"""(x - mean(x)) / sqrt(var(x) + eps) * scale + offset, over the last axis -> one kernel.
+"""(x - mean(x)) / sqrt(var(x) + eps) * scale + offset, over the last axis -> fused.layer_norm.
 
 The variance may be mean((x - m)^2) or mean(x^2) - m^2, and the rest may be multiplied out in any
-order. Grappler fuses only Keras's spelling, a batch norm with one channel for each row.
+order. Each part is expanded and compared term by term, so only the rounding can differ.
 """
 
 import math
@@ -59,19 +59,18 @@ def _moments(shifted: Value) -> tuple[Value, Value, float] | None:
         return None
     if (floor := producer(variance, "fused.clip")) and floor.params == {"low": 0, "high": math.inf}:
         variance = floor.inputs[0]
-    means = [value for value in ancestors(variance) if _row_mean_of(value)]
-    for second in means:
-        squares = _row_mean_of(second)
-        assert squares is not None
+    means = {value: rows for value in ancestors(variance) if (rows := _row_mean_of(value))}
+    for second, squares in means.items():
         for m in (*means, *ancestors(squares)):
             if not (x := _row_mean_of(m)):
                 continue
             found = expand(squares, {x, m})
             centred = {term(x, x): 1, term(x, m): -2, term(m, m): 1}
-            if (variance is second and equal(found, centred)) or (
-                equal(found, {term(x, x): 1})
-                and equal(expand(variance, {second, m}), {term(second): 1, term(m, m): -1})
-            ):
+            in_two_passes = variance is second and equal(found, centred)
+            in_one_pass = equal(found, {term(x, x): 1}) and equal(
+                expand(variance, {second, m}), {term(second): 1, term(m, m): -1}
+            )
+            if in_two_passes or in_one_pass:
                 return x, m, scalar_of(epsilon)
     return None
 

@@ -1,6 +1,8 @@
 """where(x >= 0, x, a * x) -> max(x, a * x), for a slope between 0 and 1.
 
 A select is several times slower than a maximum, and LeakyRelu would turn NaN into a number.
+
+For such a slope, a * x is the smaller of the two exactly where x is positive. NaN stays NaN.
 """
 
 from ...ir import Editor, Node, Value, both_orders, matches, producer, scalar_of
@@ -8,11 +10,11 @@ from ...ir import Editor, Node, Value, both_orders, matches, producer, scalar_of
 
 @matches("select_n", dtype="float32")
 def leaky_relu(edit: Editor, node: Node) -> Value | None:
-    if len(node.inputs) != 3:
+    condition, *cases = node.inputs
+    test = producer(condition, "ge", "gt", "le", "lt")
+    if not test or len(cases) != 2:
         return None
-    if not (test := producer(node.inputs[0], "ge", "gt", "le", "lt")):
-        return None
-    scaled, x = node.inputs[1:] if test.op in ("ge", "gt") else node.inputs[:0:-1]
+    scaled, x = cases if test.op in ("ge", "gt") else reversed(cases)
     product = producer(scaled, "mul")
     if not product or test.inputs[0] is not x or scalar_of(test.inputs[1]) != 0:
         return None

@@ -1,19 +1,23 @@
-"""sum(x, axes) / count -> mean(x, axes), keeping the reduced axes as ones."""
+"""sum(x, axes) / count -> fused.mean(x, axes), keeping the reduced axes as ones.
+
+The count must be a constant that equals the number of summed elements. A mean may then be taken in
+two stages, since every partial mean has as many elements as the others.
+"""
 
 import math
 
-from ...ir import Editor, Node, Value, matches, producer, scalar_of
+from ...ir import Editor, Node, Value, behind, matches, producer, scalar_of
 
 
 @matches("div", dtype="float32")
 def mean(edit: Editor, node: Node) -> Value | None:
-    total, count = node.inputs[0], scalar_of(node.inputs[1])
-    if view := producer(total, "reshape"):
-        total = view.inputs[0]
-    if not count or not (reduction := producer(total, "reduce_sum")):
+    total, count = node.inputs
+    reduction = producer(behind(total, "reshape"), "reduce_sum")
+    if not reduction or not scalar_of(count):
         return None
     (x,), axes = reduction.inputs, tuple(sorted(reduction.params["axes"]))
-    if not isinstance(size := math.prod(x.shape[i] for i in axes), int) or size != count:
+    size = math.prod(x.shape[i] for i in axes)
+    if not isinstance(size, int) or size != scalar_of(count):
         return None
     return edit.reshape(take_mean(edit, x, axes), node.output.shape)
 

@@ -2,20 +2,33 @@
 
 A ranker looks up each of its fields in a table of its own, and each lookup takes ten small ops to
 wrap and check its index. Merged, all the fields share those ten.
+
+Each index is clamped to its own table before its offset is added, so none reaches a neighbour's
+rows. Where JAX would fill, it goes to one extra row that holds the fill value.
 """
 
 import functools
 import itertools
 import math
 from collections.abc import Hashable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ...ir import Editor, Node, Value, broadcast_shape, constant, is_elementwise, matches, producer
+from ...ir import (
+    Dim,
+    Editor,
+    Node,
+    Value,
+    behind,
+    broadcast_shape,
+    constant,
+    is_elementwise,
+    matches,
+    producer,
+)
 
 _MAX_TABLE = 2**24  # elements; the merged table is a second copy while the model is exported
 
@@ -31,13 +44,12 @@ def merge(edit: Editor, node: Node) -> Value | None:
         return None
     pieces = []
     for run in runs:
-        if not _is_lookups(run):
+        if _is_lookups(run):
+            size = sum(value.shape[axis] for value in run)
+            piece_shape = (*shape[:axis], size, *shape[axis + 1 :])
+            pieces.append(edit.reshape(_look_up_all(edit, run), piece_shape))
+        else:
             pieces += run
-            continue
-        size = sum(value.shape[axis] for value in run)
-        pieces.append(
-            edit.reshape(_look_up_all(edit, run), (*shape[:axis], size, *shape[axis + 1 :]))
-        )
     return edit.copy(node, pieces, shape) if len(pieces) < len(node.inputs) else None
 
 
@@ -46,11 +58,10 @@ def _is_lookups(run: Sequence[Value]) -> bool:
 
 
 def _gather_behind(value: Value) -> Node | None:
-    view = producer(value, "reshape")
-    return producer(view.inputs[0] if view else value, "gather")
+    return producer(behind(value, "reshape"), "gather")
 
 
-def _kind(edit: Editor, value: Value, examples: object) -> Hashable:
+def _kind(edit: Editor, value: Value, examples: Dim) -> Hashable:
     """Equal for lookups that can be merged; for anything else, the value itself."""
     gather = _gather_behind(value)
     if not gather or edit.is_shared(value) or edit.is_shared(gather.output):
@@ -75,7 +86,7 @@ def _look_up_all(edit: Editor, results: Sequence[Value]) -> Value:
     heights = np.array([table.shape[0] for table in tables], np.int32)
     params = gathers[0].params
 
-    def look_up(index: jax.Array, *tables: Any) -> jax.Array:
+    def look_up(index: jax.Array, *tables: jax.Array | np.ndarray) -> jax.Array:
         last, offsets = (
             lax.expand_dims(row, range(index.ndim - 1))
             for row in (heights - 1, heights.cumsum(dtype=np.int32) - heights)

@@ -1,8 +1,11 @@
-"""e / sum(e), where e = exp(x - max(x)), over the last axis -> Softmax."""
+"""e / sum(e), where e = exp(x - max(x)), over the last axis -> fused.softmax(x).
+
+That is the definition, provided that both reductions run along the rows of those very values.
+"""
 
 from collections.abc import Sequence
 
-from ...ir import Editor, Node, Value, matches, producer
+from ...ir import Editor, Node, Value, behind, matches, producer
 from ...ir.cost import is_small
 
 
@@ -23,8 +26,7 @@ def softmax(edit: Editor, node: Node) -> Value | None:
 
 
 def reduces_rows(value: Value, op: str, x: Value) -> bool:
-    view = producer(value, "reshape")
-    reduction = producer(view.inputs[0] if view else value, op)
+    reduction = producer(behind(value, "reshape"), op)
     return (
         reduction is not None
         and reduction.inputs[0] is x

@@ -14,19 +14,19 @@ def mark_summed_operands(graph: Graph) -> None:
         return all(reader and sums(reader, value, axis) for reader in readers.get(value, ()))
 
     def sums(reader: Node, value: Value, axis: int) -> bool:
-        if reader.op == "dot_general":
-            contracted = reader.params["dimension_numbers"][0]
-            return all(axis in axes for v, axes in zip(reader.inputs, contracted) if v is value)
-        if reader.op == "conv_general_dilated":
-            ordinary = reader.params["feature_group_count"] == 1 and reader.inputs[1] is not value
-            return ordinary and axis == reader.params["dimension_numbers"].lhs_spec[1]
-        if reader.op not in VIEWS:
-            return False
-        result = reader.output
-        if reader.op == "transpose":
-            return is_summed(result, list(reader.params["permutation"]).index(axis))
-        same_rows = axis == value.ndim - 1 and result.shape[-1:] == value.shape[-1:]
-        return same_rows and is_summed(result, result.ndim - 1)
+        params = reader.params
+        match reader.op:
+            case "dot_general":
+                contracted = params["dimension_numbers"][0]
+                return all(axis in axes for v, axes in zip(reader.inputs, contracted) if v is value)
+            case "conv_general_dilated":
+                ordinary = params["feature_group_count"] == 1 and reader.inputs[1] is not value
+                return ordinary and axis == params["dimension_numbers"].lhs_spec[1]
+            case "transpose":
+                return is_summed(reader.output, list(params["permutation"]).index(axis))
+            case op if op in VIEWS and reader.output.shape[-1:] == value.shape[-1:]:
+                return axis == value.ndim - 1 and is_summed(reader.output, reader.output.ndim - 1)
+        return False
 
     for node in graph.walk():
         if node.op in ("fused.softmax", "fused.gelu"):

@@ -1,10 +1,17 @@
-"""Makes elementwise ops with one large and one small operand cheap."""
+"""Makes elementwise ops with one large and one small operand cheap.
+
+    (x * rsqrt(v)) * g   -> x * (rsqrt(v) * g)
+    x[h, w, 3] * c[3]    -> x * broadcast(c)[w, 3]
+
+The first only regroups a product, which changes its rounding. The second spells out a part of the
+broadcast that the op would make anyway.
+"""
 
 import math
 
 from jax import lax
 
-from ...ir import Editor, Node, Value, broadcast_shape, matches, producer
+from ...ir import Editor, Node, Value, broadcast_shape, known_size, matches, producer
 
 _SMALLER = 16  # how many times smaller than the result an operand must be to count as small
 _SHORT_ROW = 16  # elements; Eigen vectorizes a broadcast only along rows at least this long
@@ -25,7 +32,7 @@ def merge_scales(edit: Editor, node: Node) -> Value | None:
     if not first or not (inner := _large_and_small(first)) or inner[1].op != "rsqrt":
         return None
     shape = broadcast_shape([inner[1], outer[1]])
-    if math.prod(d for d in shape if isinstance(d, int)) * _SMALLER > node.output.known_size:
+    if known_size(shape) * _SMALLER > node.output.known_size:
         return None
     return edit.arithmetic(lax.mul_p, inner[0], edit.arithmetic(lax.mul_p, inner[1], outer[1]))
 
@@ -44,9 +51,7 @@ def lengthen_rows(edit: Editor, node: Node) -> Value | None:
         shape[axis] = large.shape[axis]
         if math.prod(shape[axis:]) >= _SHORT_ROW:
             break
-    if math.prod(d for d in shape if isinstance(d, int)) * _SMALLER > large.known_size:
-        return None
-    if tuple(shape) == small.shape:
+    if known_size(shape) * _SMALLER > large.known_size or tuple(shape) == small.shape:
         return None
     operands = [edit.broadcast(small, shape) if v is small else v for v in node.inputs]
     return edit.copy(node, operands, large.shape)

@@ -1,6 +1,8 @@
 """conv(x) in any layout -> transpose(conv(transpose(x))) in NHWC, the CPU kernels' layout.
 
 The transposes then sink through the layers that follow, and cancel at the next convolution.
+
+The dimension numbers only label axes, so the new ones describe the same sums.
 """
 
 from jax import lax

@@ -1,7 +1,7 @@
-"""Stores a transposed convolution's kernel as Conv2DBackpropInput reads it.
+"""conv(dilated x, w) -> conv(dilated x, flip(w), flipped=True), with flip(w) made at export.
 
-The rule for that op mirrors the kernel and exchanges its channel axes, on every call. Here the
-opposite is done at export, and the two cancel.
+The rule for a transposed convolution mirrors the kernel and exchanges its channel axes, on every
+call. Told that the kernel is `flipped`, it first undoes that, and the two steps cancel.
 """
 
 from jax import lax

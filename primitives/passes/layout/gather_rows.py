@@ -2,6 +2,8 @@
 
 GatherV2 copies whole rows and starts at once; oneDNN's transpose does neither. If x is some columns
 of a wider matrix, the rows come straight from there.
+
+No element leaves its row, so the transpose is only a new order of the rows.
 """
 
 import functools
@@ -13,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ...ir import Editor, Node, Value, is_static, matches, plain_slice, producer
+from ...ir import Editor, Node, Value, behind, is_static, matches, plain_slice
 from ...ir.cost import is_small
 
 _SHORTEST_ROW, _SHORTEST_IF_SMALL = 32, 8
@@ -54,8 +56,7 @@ def transpose(edit: Editor, node: Node) -> Value | None:
 
 
 def _among_columns(x: Value, kept: int) -> _Rows | None:
-    view = producer(x, "reshape")
-    if not (piece := plain_slice(view.inputs[0] if view else x)):
+    if not (piece := plain_slice(behind(x, "reshape"))):
         return None
     (source,), (*outer, width), row = piece.inputs, piece.output.shape, x.shape[-1]
     columns = piece.params["start_indices"][-1], width, source.shape[-1]

@@ -1,4 +1,7 @@
-"""Stops the fusions into oneDNN ops that cost more than they save."""
+"""f(g(x)) -> f(fused.apart(g(x))), to stop a fusion into oneDNN that costs more than it saves.
+
+`fused.apart` is an identity that Grappler does not see through, so no value changes.
+"""
 
 from ...ir import Editor, Node, Value, both_orders, matches, producer
 from ...ir.cost import is_small, size_per_example

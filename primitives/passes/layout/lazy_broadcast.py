@@ -2,6 +2,8 @@
 
 TensorFlow's elementwise ops broadcast by themselves. An explicit BroadcastTo writes a whole array,
 and stands between ops that Grappler would fuse.
+
+An elementwise op gives equal results for equal operands, so it may run before they are repeated.
 """
 
 from ...ir import Editor, Node, Value, broadcast_shape, is_elementwise, matches, producer, regroup

@@ -1,7 +1,12 @@
 """Puts matrix products in the form that oneDNN runs best and Grappler fuses.
 
-A product without batch axes becomes one 2-D MatMul with the weights on the right; transposes
-around any product are absorbed where that leaves less data to move.
+    dot(transpose(a), b)   -> transpose(dot(a, b))
+    w @ x                  -> transpose(x.T @ w.T), with the weights on the right
+    x[b, t, i] @ w         -> reshape(x[b * t, i] @ w)
+    (q @ k) * c            -> (q * c) @ k
+
+All but the last only relabel axes, and sum the same products. The last changes the rounding, and is
+kept to moderate constants so that the scaled operand keeps its range.
 """
 
 import math
@@ -71,9 +76,10 @@ def _weight_likeness(edit: Editor, value: Value) -> tuple[bool, bool]:
     return edit.is_fixed(value), all(isinstance(size, int) for size in value.shape)
 
 
+@matches("transpose")
 def keep_last_axis(edit: Editor, node: Node) -> Value | None:
     """Exchanges a batched product's operands if its transposed result then moves whole rows."""
-    dot = producer(node.inputs[0], "dot_general") if node.op == "transpose" else None
+    dot = producer(node.inputs[0], "dot_general")
     if not dot or edit.is_shared(dot.output):
         return None
     contracted, batch = dot.params["dimension_numbers"]
@@ -145,7 +151,9 @@ def batch_axes_first(edit: Editor, node: Node) -> Value | None:
 @matches("mul", "div", dtype="float32")
 def scale_an_operand(edit: Editor, node: Node) -> Value | None:
     """(q @ k) * c -> (q * c) @ k, from where the scale can reach the weights that make q."""
-    y, scale = node.inputs[::-1] if node.op == "mul" and node.inputs[0].ndim == 0 else node.inputs
+    y, scale = node.inputs
+    if node.op == "mul" and y.ndim == 0:
+        y, scale = scale, y
     dot, number = producer(y, "dot_general"), scalar_of(scale)
     if not dot or not number or scale.ndim or edit.is_shared(y) or not 1e-4 < abs(number) < 1e4:
         return None
@@ -153,8 +161,8 @@ def scale_an_operand(edit: Editor, node: Node) -> Value | None:
         return None
     assert node.primitive
     operands = list(dot.inputs)
-    side = int(operands[1].known_size < operands[0].known_size)
-    operands[side] = edit.arithmetic(node.primitive, operands[side], scale)
+    smaller = 1 if operands[1].known_size < operands[0].known_size else 0
+    operands[smaller] = edit.arithmetic(node.primitive, operands[smaller], scale)
     return edit.copy(dot, operands, y.shape)
 
 

@@ -2,11 +2,14 @@
 
 A reshape is free, but it parts a matrix product from its bias and activation, which Grappler fuses
 only when they touch. Moved downstream, it meets the next layer's reshape and the two cancel.
+
+A reshape keeps the order of the elements. `regroup` gives each other operand the shape in which it
+meets the same elements as before, and where there is none, nothing moves.
 """
 
-from typing import Any
+from jax2tf._base.types import Shape
 
-from ...ir import Editor, Node, Value, is_elementwise, matches, producer, regroup
+from ...ir import Editor, Node, Value, behind, is_elementwise, matches, producer, regroup
 from ..layers.mean import take_mean
 
 _WORTH_REACHING = ("dot_general", "conv_general_dilated", "fused.mean", "fused.layer_norm")
@@ -17,7 +20,7 @@ def through_elementwise(edit: Editor, node: Node) -> Value | None:
         return None
     shape = node.output.shape
     # Matrices first: a residual stream that takes their shape fuses with each product.
-    for operand in sorted(node.inputs, key=_source_rank):
+    for operand in sorted(node.inputs, key=lambda value: behind(value, "reshape").ndim):
         view = producer(operand, "reshape")
         if not view or operand.shape != shape or edit.is_fixed(operand) or edit.is_settled(operand):
             continue
@@ -38,15 +41,10 @@ def through_elementwise(edit: Editor, node: Node) -> Value | None:
     return None
 
 
-def _is_matrix(edit: Editor, value: Value, shape: tuple[Any, ...]) -> bool:
+def _is_matrix(edit: Editor, value: Value, shape: Shape) -> bool:
     """Whether the value was computed as this matrix, so that a reshape would stop a fusion."""
     is_computed = value.op != "reshape" and not edit.is_fixed(value)
     return is_computed and value.ndim == 2 and value.shape == shape
-
-
-def _source_rank(value: Value) -> int:
-    view = producer(value, "reshape")
-    return view.inputs[0].ndim if view else value.ndim
 
 
 def through_statistics(edit: Editor, node: Node) -> Value | None:

@@ -1,4 +1,8 @@
-"""f(transpose(x)) -> transpose(f'(x)), so that a transpose travels until it meets its inverse."""
+"""f(transpose(x)) -> transpose(f'(x)), so that a transpose travels until it meets its inverse.
+
+f' is f with its axes relabelled: its other operands, and each parameter that lists or names axes,
+are put in the order that x had before the transpose.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,6 +14,7 @@ from ...ir import (
     Node,
     Value,
     axis_groups,
+    free_axes,
     inverse,
     is_elementwise,
     matches,
@@ -107,14 +112,11 @@ def through_update(edit: Editor, node: Node) -> Value | None:
     numbers = node.params["dimension_numbers"]
     dropped = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
     # The updates' window axes follow the operand's order, so they are shuffled with it.
-    windows = zip((order[i] for i in range(x.ndim) if i not in dropped), numbers.update_window_dims)
+    windows = zip((order[i] for i in free_axes(x.ndim, dropped)), numbers.update_window_dims)
     shuffled = dict(zip(numbers.update_window_dims, (axis for _, axis in sorted(windows))))
     updates = edit.transpose(updates, [shuffled.get(i, i) for i in range(updates.ndim)])
-    batching = sorted(
-        zip(
-            (order[i] for i in numbers.operand_batching_dims), numbers.scatter_indices_batching_dims
-        )
-    )
+    moved = [order[i] for i in numbers.operand_batching_dims]
+    batching = sorted(zip(moved, numbers.scatter_indices_batching_dims))
     numbers = numbers._replace(
         inserted_window_dims=tuple(sorted(order[i] for i in numbers.inserted_window_dims)),
         scatter_dims_to_operand_dims=tuple(order[i] for i in numbers.scatter_dims_to_operand_dims),

@@ -1,7 +1,10 @@
-"""Elu and log-softmax -> the one TFLite builtin for each.
+"""Elu, softmax and log-softmax -> the one TFLite builtin for each.
 
-select(x > 0, x, expm1(select(x > 0, 0, x)))          -> Elu
-s - log(sum(exp(s))), where s = x - max(x), over rows -> LogSoftmax
+    select(x > 0, x, expm1(select(x > 0, 0, x)))            -> fused.elu
+    e / sum(e), where e = exp(x - max(x)), over rows        -> fused.softmax
+    s - log(sum(exp(s))), where s = x - max(x), over rows   -> fused.log_softmax
+
+These are the definitions. The inner select of Elu changes only what the outer one discards.
 """
 
 from collections.abc import Sequence
@@ -35,11 +38,9 @@ def log_softmax(edit: Editor, node: Node) -> Value | None:
     if not (shift and view and power and power.inputs[0] is shift.output):
         return None
     x, largest = shift.inputs
-    if reduces_rows(view.output, "reduce_sum", power.output) and reduces_rows(
-        largest, "reduce_max", x
-    ):
-        return edit.fused("fused.log_softmax", [x])
-    return None
+    if not reduces_rows(view.output, "reduce_sum", power.output):
+        return None
+    return edit.fused("fused.log_softmax", [x]) if reduces_rows(largest, "reduce_max", x) else None
 
 
 @matches("div")

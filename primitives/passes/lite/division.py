@@ -1,4 +1,7 @@
-"""x / 2**n -> x >> n for uint32, which TFLite cannot divide and `jnp.searchsorted` halves."""
+"""x / 2**n -> x >> n for uint32, which TFLite cannot divide and `jnp.searchsorted` halves.
+
+An unsigned quotient rounds down, and so does a logical shift.
+"""
 
 from jax import lax
 

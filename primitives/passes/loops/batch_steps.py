@@ -2,6 +2,8 @@
 
 A recurrent layer's input projection does not depend on the carry, so one large product before the
 loop can do the work of a small one in every step.
+
+That product is JAX's own `vmap` of the step's, and its other operand is the same in every step.
 """
 
 import functools
@@ -15,17 +17,14 @@ _MAX_GROWTH = 16  # all the steps' products are held at once, so bound their siz
 
 
 def batch_steps(graph: Graph) -> None:
-    nodes: list[Node] = []
-    for node in graph.nodes:
-        for body in node.bodies:
-            batch_steps(body)
-        if node.op == "scan":
-            _move_products(node, nodes)
-        nodes.append(node)
-    graph.nodes = nodes
+    for loop, scope in graph.loops():
+        if loop.op == "scan":
+            scope.insert_before(loop, _move_products(loop))
 
 
-def _move_products(scan: Node, before: list[Node]) -> None:
+def _move_products(scan: Node) -> list[Node]:
+    """Returns the nodes that must now come before the scan."""
+    before: list[Node] = []
     (body,), carried = scan.bodies, scan.params["carried"]
     sequences = dict(zip(body.inputs[carried:], scan.inputs[carried:]))
     varying = {*body.inputs, *(value for node in body.nodes for value in node.outputs)}
@@ -55,6 +54,7 @@ def _move_products(scan: Node, before: list[Node]) -> None:
             body.inputs.append(node.output)
             body.nodes.remove(node)
             node.output.node = None
+    return before
 
 
 def _is_compact(product: Node, operand: Value) -> bool:

@@ -2,6 +2,8 @@
 
 A cache of (batch, time, head, feature) would otherwise be transposed whole on every step. The
 transposes added here sink through the update and cancel, leaving one before the loop and one after.
+
+Each is added together with its inverse, so every reader still sees the layout that it had.
 """
 
 from collections.abc import Mapping, Sequence

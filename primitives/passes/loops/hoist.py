@@ -1,17 +1,15 @@
-"""Moves out of a loop whatever is the same on every step."""
+"""loop(lambda s: f(s, g(a))) -> b = g(a); loop(lambda s: f(s, b)).
+
+A plain node that reads nothing from the step gives the same result each time. It has no effect and
+cannot fail, so it is harmless even before a loop that takes no step.
+"""
 
 from ...ir import Graph, Node, is_plain
 
 
 def hoist_invariants(graph: Graph) -> None:
-    nodes: list[Node] = []
-    for node in graph.nodes:
-        for body in node.bodies:
-            hoist_invariants(body)
-            if node.op != "cond":
-                nodes += _take_invariants(body)
-        nodes.append(node)
-    graph.nodes = nodes
+    for loop, scope in graph.loops():
+        scope.insert_before(loop, [node for body in loop.bodies for node in _take_invariants(body)])
 
 
 def _take_invariants(body: Graph) -> list[Node]:

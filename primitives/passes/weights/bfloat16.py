@@ -2,12 +2,16 @@
 
 Biases, activations and views stay in bfloat16 between two products, which keeps their fusions and
 saves the casts. Sums, norms, softmax and residual additions stay in float32.
+
+    x @ w  ->  float32(bfloat16(x) @ bfloat16(w))
+
+This changes values, so it runs only on request, and spares a product of the highest precision.
 """
 
 import jax.numpy as jnp
 import numpy as np
 
-from ...ir import Editor, Node, Value, producer
+from ...ir import Editor, Node, Value, behind
 
 _BFLOAT16 = np.dtype(jnp.bfloat16)
 _FOLLOWERS = (
@@ -17,9 +21,8 @@ _FOLLOWERS = (
 
 
 def _narrow_source(value: Value) -> Value | None:
-    cast = producer(value, "convert_element_type")
-    widened = cast and cast.inputs[0].dtype == _BFLOAT16 and value.dtype == "float32"
-    return cast.inputs[0] if cast and widened else None
+    source = behind(value, "convert_element_type")
+    return source if source.dtype == _BFLOAT16 and value.dtype == "float32" else None
 
 
 def narrow(edit: Editor, node: Node) -> Value | None:

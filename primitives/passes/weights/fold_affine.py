@@ -2,6 +2,9 @@
 
 With frozen weights the new kernel and bias are computed at export, so an inference batch norm or
 an attention scale costs nothing. The bias then becomes a BiasAdd, which Grappler fuses.
+
+A product is linear in each output channel of its weights, so only the rounding changes. A constant
+scale that is zero or not finite is left alone.
 """
 
 import numpy as np
@@ -55,10 +58,8 @@ def fold(edit: Editor, node: Node) -> Value | None:
     x, weights = product.node.inputs
     if not edit.is_own_weight(weights) or weights.dtype != y.dtype:
         return None
-    if (
-        other.constant is not None
-        and not (np.isfinite(other.constant) & (other.constant != 0)).all()
-    ):
+    known = other.constant
+    if known is not None and not (np.isfinite(known) & (known != 0)).all():
         return None
     channels = other.shape[-1] if other.ndim else 1
     scale = edit.reshape(other, [channels if i == axis else 1 for i in range(weights.ndim)])

@@ -1,4 +1,7 @@
-"""Computing ahead of time whatever depends on frozen weights alone."""
+"""f(x, g(w)) -> f(x, v), where w is frozen and v = g(w) is computed at export.
+
+Only pure nodes of known shapes are computed, and only if their results take no more room.
+"""
 
 import collections
 import dataclasses
@@ -59,17 +62,17 @@ def _is_foldable(node: Node, weights: Mapping[Value, Weight], readers: Mapping[V
 
 
 def _fold_node(node: Node, weights: Mapping[Value, Weight]) -> list[Weight]:
-    operands = [
-        weights.get(value) or Weight("", array, (array.dtype.name, array.shape, array.tobytes()))
-        for value in node.inputs
-        for array in [np.asarray(value.constant)]
-    ]
+    operands = [weights.get(value) or _unnamed(np.asarray(value.constant)) for value in node.inputs]
     main = max((w for w in operands if w.name), key=lambda weight: weight.value.size)
     params = tuple((key, _hashable(value)) for key, value in sorted(node.params.items()))
     key = (node.op, params, tuple(weight.key for weight in operands))
     results = evaluate(node, [weight.value for weight in operands])
     whole = main.key if node.op == "slice" else main.whole
     return [Weight(main.name, result, (key, i), whole) for i, result in enumerate(results)]
+
+
+def _unnamed(array: np.ndarray) -> Weight:
+    return Weight("", array, key=(array.dtype.name, array.shape, array.tobytes()))
 
 
 def _hashable(value: object) -> Hashable:
