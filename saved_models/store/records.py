@@ -33,10 +33,18 @@ class Case:
     tolerances: dict[str, float]
     # The further, absolute error allowed. A discrete value that differs is off by 1.
     slack: NamedArrays = dataclasses.field(default_factory=dict)
+    # How many elements of a discrete output may differ, since a lower precision decides near ties.
+    changes: dict[str, int] = dataclasses.field(default_factory=dict)
+    # The outputs that JAX computed from nothing but NaN, as in an `argmax` of such scores.
+    from_nan: list[str] = dataclasses.field(default_factory=list)
 
     def is_free(self, name: str) -> bool:
         """Whether any value of this output is accepted."""
-        return name in self.slack and bool(np.isinf(self.slack[name]).all())
+        want = self.expected[name]
+        if 0 < want.size <= self.changes.get(name, 0):
+            return True
+        largest_error = 1 if want.dtype.kind in "biuOS" else np.inf
+        return name in self.slack and bool((self.slack[name] >= largest_error).all())
 
 
 def write_cases(path: Path, cases: Iterable[Case]) -> None:
@@ -48,6 +56,10 @@ def write_cases(path: Path, cases: Iterable[Case]) -> None:
         features["signature"].bytes_list.value.append(case.signature.encode())
         for name, tolerance in case.tolerances.items():
             features[f"tolerances/{name}"].float_list.value.append(tolerance)
+        for name, count in case.changes.items():
+            features[f"changes/{name}"].int64_list.value.append(count)
+        for name in case.from_nan:
+            features["from_nan"].bytes_list.value.append(name.encode())
         for field in _ARRAY_FIELDS:
             for name, array in getattr(case, field).items():
                 features[f"{field}/{name}"].bytes_list.value.append(_serialize(array))
@@ -114,6 +126,10 @@ def _decode(record: bytes) -> Case:
             serialized = features[key].bytes_list.value[0]
             dtype = tf.as_dtype(tensor_pb2.TensorProto.FromString(serialized).dtype)
             getattr(case, field)[name] = to_array(tf.io.parse_tensor(serialized, dtype))
+        elif field == "changes":
+            case.changes[name] = features[key].int64_list.value[0]
+        elif field == "from_nan":
+            case.from_nan = [text.decode() for text in features[key].bytes_list.value]
     for name in case.expected:
         # Format 1 has one tolerance for all outputs.
         key = "tolerance" if "tolerance" in features else f"tolerances/{name}"

@@ -138,7 +138,7 @@ def _refute_independence(function: TracedSignature, cases: Sequence[Case], engin
             return
         expected = {name: x[row] if x.ndim else x for name, x in case.expected.items()}
         slack = {name: x[row] if x.ndim else x for name, x in case.slack.items()}
-        alone = Case(case.signature, inputs, expected, case.tolerances, slack)
+        alone = Case(case.signature, inputs, expected, case.tolerances, slack, case.changes)
         with contextlib.suppress(VerificationError):  # another shape
             if not differing(alone, engine(case.signature, inputs)):
                 continue

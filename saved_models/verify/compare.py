@@ -1,5 +1,6 @@
 """Deciding whether a model's outputs are JAX's. Needs no JAX."""
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -34,8 +35,9 @@ def never_compared(cases: Iterable[Case]) -> list[tuple[str, str]]:
     for case in cases:
         for name, want in case.expected.items():
             has_numbers = not is_inexact(want.dtype) or not want.size or np.isfinite(want).any()
+            is_telling = has_numbers and not case.is_free(name) and name not in case.from_nan
             key = case.signature, name
-            compared[key] = bool(compared.get(key) or (has_numbers and not case.is_free(name)))
+            compared[key] = bool(compared.get(key) or is_telling)
     return [key for key, is_compared in compared.items() if not is_compared]
 
 
@@ -75,7 +77,8 @@ def wrong_elements(case: Case, name: str, got: np.ndarray) -> np.ndarray:
     if is_inexact(want.dtype):
         sizes = magnitudes(want)
         allowed = allowed + case.tolerances[name] * (sizes + _typical(sizes))
-    return distance(got, want) > allowed
+    wrong = distance(got, want) > allowed
+    return wrong & (wrong.sum() > case.changes.get(name, 0))
 
 
 def differing(case: Case, outputs: NamedArrays) -> list[str]:
@@ -126,9 +129,11 @@ def check_reduced(
                 continue
             error = distance(outputs[name], want)
             is_float = is_inexact(want.dtype)
-            case.slack[name] = np.asarray(4 * error.max(initial=0 if is_float else 1))
             if is_float:
+                case.slack[name] = np.asarray(4 * error.max(initial=0))
                 error = error / (magnitudes(want) + _typical(magnitudes(want)))
+            else:
+                case.changes[name] = _allowed_changes(int(error.sum()), error.size)
             shares.setdefault((case.signature, name, is_float), []).append(error)
     for (signature, name, is_float), errors in shares.items():
         share = sum(error.sum() for error in errors) / max(sum(e.size for e in errors), 1)
@@ -139,6 +144,12 @@ def check_reduced(
                 f"'{signature}' {damage}. {reduction.advice}"
             )
     return list(map(largest_error, cases, answers))
+
+
+def _allowed_changes(changed: int, size: int) -> int:
+    """Another machine decides other near ties, but about as few."""
+    expected = 2 * changed + math.ceil(size / 100)
+    return max(changed, min(expected, int(_RUINOUS_CHANGES * size)))
 
 
 def largest_error(case: Case, outputs: NamedArrays) -> float:

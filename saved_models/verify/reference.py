@@ -68,7 +68,7 @@ class Reference:
         return [request for owner, request in self._requests if owner is function]
 
     def cases(self) -> list[Case]:
-        return [dataclasses.replace(case, slack=dict(case.slack)) for case in self._cases]
+        return [dataclasses.replace(c, slack=dict(c.slack), changes={}) for c in self._cases]
 
     def on(self, requests: Sequence[Request], deadline: Deadline) -> Reference:
         """The same functions on other requests, which may be outside of what they are meant for."""
@@ -105,6 +105,7 @@ class Reference:
     def _warnings(self) -> list[str]:
         """What these requests cannot show."""
         texts = []
+        free = {(c.signature, name) for c in self._cases for name in c.slack if c.is_free(name)}
         for function in self._functions:
             for name in function.outputs:
                 subject = f"output '{name}' of signature '{function.name}'"
@@ -113,7 +114,7 @@ class Reference:
                         f"{subject} depends on TensorFlow's random numbers, so only its shape and "
                         "dtype were compared with JAX."
                     )
-                elif self._accepted[function.name].get(name) == math.inf:
+                elif (function.name, name) in free:
                     texts.append(f"{subject} was not compared with JAX, as tolerance asks.")
                 elif name in self._always_with_nan(function):
                     texts.append(

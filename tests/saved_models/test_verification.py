@@ -14,6 +14,7 @@ from jax.interpreters import mlir
 
 import jax2tf
 from jax2tf.primitives.rules import RULES
+from jax2tf.saved_models.store import records
 from jax2tf.saved_models.verify.replay import verify
 from tests.support.saving import ROWS, X, assert_same, floats, reloaded
 
@@ -133,6 +134,22 @@ def test_tolerance_also_rules_a_reduced_precision(tmp_path):
     assert verify(tmp_path).largest_error > 0.1
     with pytest.raises(jax2tf.VerificationError, match="differs from JAX"):
         save(lambda x: x @ kernel, 1e-3)
+
+
+def test_labels_in_a_reduced_precision_are_still_compared(tmp_path):
+    fn = lambda w, x: (x @ w).argmax(-1)
+    for seed, name in enumerate("ab"):
+        jax2tf.save(tmp_path / name, fn, [ROWS], floats(4, 100, seed=seed), precision="bfloat16")
+    assert "is verified" in str(verify(tmp_path / "a"))
+    shutil.copytree(tmp_path / "b/variables", tmp_path / "a/variables", dirs_exist_ok=True)
+    with pytest.raises(jax2tf.VerificationError, match="differs from JAX"):
+        verify(tmp_path / "a")
+    # Earlier releases stored a slack that accepts any label.
+    cases = records.read_cases(tmp_path / "a")
+    for case in cases:
+        case.slack = {"output_0": np.array(4.0)}
+    records.write_cases(tmp_path / "a", cases)
+    assert "no output's values could be compared" in str(verify(tmp_path / "a"))
 
 
 def test_the_reference_has_none_of_our_edits(tmp_path, monkeypatch):
