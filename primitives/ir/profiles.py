@@ -37,8 +37,6 @@ class Profile:
     selects_slowly: bool = True  # so that an addition is the faster way to mask
     overwrites_loop_state: bool = False  # in order, so a value that changes place is lost
 
-    splits_weights: bool = False  # whether its pipeline may store a weight as two halves
-
 
 PORTABLE = Profile("portable")
 
@@ -63,9 +61,5 @@ LITE = Profile(
     overwrites_loop_state=True,
 )
 
-# For TensorFlow's own executor. Signatures with inputs of different sizes can disagree on which
-# layers do enough work to be halved, but not on which have enough weights.
+# For TensorFlow's own executor, which a default SavedModel runs on.
 EXECUTOR = Profile("executor", has_executor_ops=True)
-HALVED_BY_WORK = dataclasses.replace(EXECUTOR, name="halved by work", splits_weights=True)
-HALVED_BY_WEIGHTS = dataclasses.replace(EXECUTOR, name="halved by weights", splits_weights=True)
-NATIVE = (HALVED_BY_WORK, HALVED_BY_WEIGHTS, EXECUTOR)  # the fastest first

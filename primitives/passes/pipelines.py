@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from ..ir import Graph, Pattern, profiles, sweep
 from . import simplify
-from .halves import pointwise, recurrent, two_lanes
 from .layers import (
     activations,
     clip,
@@ -123,22 +122,13 @@ _FINISH_FOR_EXECUTOR = [
     _NARROW,
     Pass(
         "avoid slow kernels and idle masks",
-        only(*_KEEP_APART, keep_apart.bias_of_long_sums, keep_apart.bias_of_a_lane, idle_mask.skip),
+        only(*_KEEP_APART, keep_apart.bias_of_long_sums, idle_mask.skip),
     ),
     *_PREPARE_KERNELS,
     _GATHER_ROWS,
     Pass("update loop state in place", update_in_place.update_in_place),
     _HOIST,
 ]
-
-
-def _sink_reshapes_and_multiply(graph: Graph) -> None:
-    tidily(*sink_reshapes.PATTERNS, pointwise.pattern_for(graph))(graph)
-
-
-def _halve(*, by_work: bool) -> Pass:
-    lanes = two_lanes.patterns(by_work=by_work)
-    return Pass("halve layers", lambda graph: tidily(*lanes, recurrent.pattern_for(graph))(graph))
 
 
 PIPELINES: dict[profiles.Profile, list[Pass]] = {
@@ -170,24 +160,6 @@ PIPELINES: dict[profiles.Profile, list[Pass]] = {
         *_LAY_OUT,
         _SINK_RESHAPES,
         *_FOLD,
-        *_FINISH_FOR_EXECUTOR,
-    ],
-    profiles.HALVED_BY_WORK: [
-        *_RECOGNIZE,
-        _FUSE_FOR_ONEDNN,
-        *_LAY_OUT,
-        Pass("turn 1x1 convolutions into products", _sink_reshapes_and_multiply),
-        *_FOLD,
-        _halve(by_work=True),
-        *_FINISH_FOR_EXECUTOR,
-    ],
-    profiles.HALVED_BY_WEIGHTS: [
-        *_RECOGNIZE,
-        _FUSE_FOR_ONEDNN,
-        *_LAY_OUT,
-        _SINK_RESHAPES,
-        *_FOLD,
-        _halve(by_work=False),
         *_FINISH_FOR_EXECUTOR,
     ],
 }

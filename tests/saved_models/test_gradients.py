@@ -101,7 +101,7 @@ def test_folded_weights_are_stored_once(tmp_path):
     assert size(model.variables) <= size(jax.tree.leaves(params))
 
 
-def test_halved_weights_are_stored_once(tmp_path):
+def test_transposed_weights_are_stored_once(tmp_path):
     fn = lambda p, x: jax.nn.relu(x @ p[0].T) @ p[1].T
     params, x = [floats(1024, 256) / 16, floats(256, 1024) / 32], floats(1, 64, 256)
     model = reloaded(tmp_path, fn, [tf.TensorSpec([None, 64, 256])], params)

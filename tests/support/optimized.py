@@ -31,7 +31,7 @@ def run_optimized(fn, params, *args, batched=True, precision=None):
     specs = jax.export.symbolic_args_specs(args, "b, ...") if batched else args
     jaxpr = jax.make_jaxpr(lambda ws, *xs: fn(tree.unflatten(ws), *xs))(leaves, *specs)
     frozen = {i: Weight(f"w{i}", np.asarray(leaf)) for i, leaf in enumerate(leaves)}
-    program = Program(jaxpr, profiles.NATIVE[0], frozen=frozen, precision=precision)
+    program = Program(jaxpr, profiles.EXECUTOR, frozen=frozen, precision=precision)
     avals = jaxpr.in_avals[len(leaves) :]
 
     with tf.Graph().as_default(), v1.Session() as session:

@@ -17,7 +17,7 @@ def plain_function(fn, *args, shapes=None, lite=False, portable=True, jit_compil
     if shapes:
         specs = jax.export.symbolic_args_specs(specs, list(shapes))
     jaxpr = jax.make_jaxpr(fn)(*specs)
-    for_tensorflow = profiles.PORTABLE if portable else profiles.NATIVE[0]
+    for_tensorflow = profiles.PORTABLE if portable else profiles.EXECUTOR
     program = Program(jaxpr, profiles.LITE if lite else for_tensorflow)
 
     @tf.function(autograph=False)

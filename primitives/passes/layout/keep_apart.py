@@ -38,14 +38,6 @@ def bias_of_long_sums(edit: Editor, node: Node) -> Value | None:
     return _part(edit, node) if is_long else None
 
 
-def bias_of_a_lane(edit: Editor, node: Node) -> Value | None:
-    """Grappler would fuse the sum of two lanes into one of them, which then waits for the other."""
-    if not _biased_product(edit, node):
-        return None
-    ends_lane = any(r.op == "fused.lanes" and len(r.inputs) == 2 for r in _readers(edit, node))
-    return _part(edit, node) if ends_lane else None
-
-
 def _biased_product(edit: Editor, node: Node) -> Node | None:
     """The product to which the node adds a bias, unless a gelu can join them."""
     if node.op != "fused.bias_add" or node.output.dtype != "float32":

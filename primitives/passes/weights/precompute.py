@@ -20,7 +20,6 @@ class Weight:
     name: str
     value: np.ndarray
     key: Hashable = None
-    whole: Hashable = None  # the key of the array that it was cut from, if any
 
     def __post_init__(self) -> None:
         if self.key is None:
@@ -67,8 +66,7 @@ def _fold_node(node: Node, weights: Mapping[Value, Weight]) -> list[Weight]:
     params = tuple((key, _hashable(value)) for key, value in sorted(node.params.items()))
     key = (node.op, params, tuple(weight.key for weight in operands))
     results = evaluate(node, [weight.value for weight in operands])
-    whole = main.key if node.op == "slice" else main.whole
-    return [Weight(main.name, result, (key, i), whole) for i, result in enumerate(results)]
+    return [Weight(main.name, result, (key, i)) for i, result in enumerate(results)]
 
 
 def _unnamed(array: np.ndarray) -> Weight:

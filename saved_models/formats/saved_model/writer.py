@@ -72,7 +72,7 @@ def write(
                 signatures[name] = exclusive(concrete, specs, mutex)
             if dry_run is not None:
                 signatures[DRY_RUN_PREFIX + name] = exclusive(dry_run, specs, mutex)
-    stored = variables.by_keys.values()
+    stored = variables.by_key.values()
     root.weights = {variable.name.removesuffix(":0"): variable for variable in stored}
     resources = [
         item for signature in signatures.values() for item in captured_resources(signature)
@@ -218,20 +218,17 @@ def _bodies(
     """The fastest forms of the signatures in which they still share one copy of their weights."""
     parameters = [p for function in functions for p in function.traced.parameters]
     shared = {key for key, n in collections.Counter(p.key for p in parameters).items() if n > 1}
-    choices = [profiles.PORTABLE] if settings.backend == "tf" else profiles.NATIVE
-    for profile in choices:
-        bodies = [_Body(function, settings, written, profile) for function in functions]
-        # Halves are counted in elements, since two copies in bfloat16 take no more bytes than one.
-        measure = "size" if profile.splits_weights else "nbytes"
-        stored = _total((weight for body in bodies for weight in body.weights), measure)
-        if not shared or stored <= _MAX_GROWTH * _total(parameters, measure):
-            return bodies
-        del bodies
-    return [_Body(function, settings, written | shared, choices[-1]) for function in functions]
+    profile = profiles.PORTABLE if settings.backend == "tf" else profiles.EXECUTOR
+    bodies = [_Body(function, settings, written, profile) for function in functions]
+    stored = _total(weight for body in bodies for weight in body.weights)
+    if not shared or stored <= _MAX_GROWTH * _total(parameters):
+        return bodies
+    del bodies
+    return [_Body(function, settings, written | shared, profile) for function in functions]
 
 
-def _total(weights: Iterable[Any], measure: str) -> int:
-    return sum({weight.key: getattr(weight.value, measure) for weight in weights}.values())
+def _total(weights: Iterable[Any]) -> int:
+    return sum({weight.key: weight.value.nbytes for weight in weights}.values())
 
 
 def _variables(
@@ -243,7 +240,7 @@ def _variables(
         body.weights = []
     trainable = {p.key for body in bodies for p in body.function.traced.parameters if p.trainable}
     trainable = trainable - written if settings.trainable else set()
-    return Variables(weights, trainable, stack=settings.backend == "auto")
+    return Variables(weights, trainable)
 
 
 def _structured(function: TracedSignature, signature: Concrete) -> Callable[..., Any]:

@@ -88,14 +88,6 @@ def test_cache_is_not_transposed_on_every_step(update, loop):
     assert check(decode, np.int32(STEPS), rand(2, STEPS, 3, 4))["Transpose"] == 2
 
 
-@pytest.mark.parametrize(("width", "products"), [(256, 2), (128, 1)])
-@pytest.mark.parametrize("batch", [0, 3])
-def test_a_large_recurrent_product_runs_as_two_halves(width, products, batch):
-    layer, x = nn.RNN(nn.OptimizedLSTMCell(width)), rand(batch, STEPS, 80)
-    params = layer.init(jax.random.key(0), rand(1, STEPS, 80))
-    assert check(layer.apply, params, x)["MatMul"] == products * STEPS + 1
-
-
 @pytest.mark.parametrize("shape", [(512, 512), (513, 513)])
 @pytest.mark.parametrize("step", [lambda h, w: h @ w, lambda h, w: h @ w.T, lambda h, w: w @ h])
 def test_a_recurrent_product_of_any_form_keeps_its_values(shape, step):

@@ -7,7 +7,6 @@ import pytest
 from jax import lax
 
 from jax2tf.primitives.ir import cost
-from jax2tf.primitives.passes.halves import two_lanes
 from jax2tf.primitives.passes.layout import gather_rows
 from tests.support.optimized import assert_close, check, run_optimized
 
@@ -140,8 +139,6 @@ def random_block(seed):
 
 @pytest.mark.parametrize("seed", range(20))
 def test_random_block_between_dense_layers(seed, monkeypatch):
-    monkeypatch.setattr(two_lanes, "_FEWEST_WEIGHTS", 0)
-    monkeypatch.setattr(two_lanes, "_is_batched_product", lambda value: True)
     monkeypatch.setattr(gather_rows, "_SHORTEST_IF_SMALL", 2)
     x = np.random.default_rng(seed).standard_normal((2, 7), np.float32)
     check(random_block(seed), (), x, tolerance=5e-5, batched=seed % 2 == 0)

@@ -68,7 +68,7 @@ def with_operands(change):
     return lambda p, x: attend(*map(change, project(p, x)))
 
 
-SEPARABLE = {
+USUAL = {
     "plain": lambda p, x: attend(*project(p, x)),
     "some biases": some_biases,
     "grouped queries": grouped,
@@ -84,7 +84,7 @@ SEPARABLE = {
     "rotary": with_operands(rotate),
     "normalized": with_operands(jax.nn.standardize),
 }
-ENTANGLED = {
+MIXING = {
     "heads mix": with_scores(lambda p, x, s: jnp.einsum("bhqk,hg->bgqk", s, p["mix"])),
     "a mean over heads": with_scores(lambda p, x, s: s - s.mean(1, keepdims=True)),
     "a sum over heads": with_scores(lambda p, x, s: s - s.sum(1, keepdims=True)),
@@ -99,16 +99,14 @@ def layer(attention):
     return lambda p, x: finish(p, x, attention(p, x))
 
 
-@pytest.mark.parametrize("name", SEPARABLE)
-@pytest.mark.parametrize("batched", [True, False])
-def test_heads_run_in_two_lanes(name, batched):
-    kernels = check(layer(SEPARABLE[name]), PARAMS, X, batched=batched)
-    assert (kernels["Softmax"], kernels["AddN"]) == (2, 1)
+@pytest.mark.parametrize("name", USUAL)
+def test_attention_has_one_softmax_kernel(name):
+    assert check(layer(USUAL[name]), PARAMS, X)["Softmax"] == 1
 
 
-@pytest.mark.parametrize("name", ENTANGLED)
+@pytest.mark.parametrize("name", MIXING)
 def test_heads_that_depend_on_each_other_keep_their_values(name):
-    check(layer(ENTANGLED[name]), PARAMS, X)
+    check(layer(MIXING[name]), PARAMS, X)
 
 
 @pytest.mark.parametrize("library", ["flax", "equinox"])
@@ -120,13 +118,13 @@ def test_layers_of_libraries(library):
         module = eqx.nn.MultiheadAttention(4, WIDTH, key=KEY)
         params, static = eqx.partition(module, eqx.is_array)
         fn = lambda p, x: jax.vmap(eqx.combine(p, static))(x, x, x)
-    assert check(fn, params, X)["Softmax"] == 2
+    assert check(fn, params, X)["Softmax"] == 1
 
 
-def test_a_lane_has_two_products_and_no_weight_is_stored_twice():
+def test_heads_move_without_transposes_and_no_weight_is_stored_twice():
     params = {name: PARAMS[name] for name in ("q", "k", "v", "out")}
-    run = run_optimized(layer(SEPARABLE["plain"]), params, X)
-    assert (run.kernels["MatMul"], run.kernels["GatherV2"]) == (4, 8)
+    run = run_optimized(layer(USUAL["plain"]), params, X)
+    assert (run.kernels["MatMul"], run.kernels["GatherV2"]) == (4, 4)
     assert not {"Slice", "StridedSlice", "Transpose"} & run.kernels.keys()
     assert sum(weight.value.size for weight in run.program.weights) == 4 * WIDTH**2
 
@@ -148,7 +146,7 @@ def test_a_projection_that_also_feeds_something_else_is_computed_once():
 
 
 def test_layers_that_share_weights_do_not_copy_them():
-    once = layer(SEPARABLE["plain"])
+    once = layer(USUAL["plain"])
     twice = lambda p, x: once(p, once(p, x))
     run = run_optimized(twice, PARAMS, X)
     assert_close(run.outputs, jax.jit(twice)(PARAMS, X), 1e-5)
@@ -158,18 +156,18 @@ def test_layers_that_share_weights_do_not_copy_them():
 def test_special_values_and_an_empty_batch():
     x = X.copy()
     x[0, 3, 5], x[1, 0, 0] = np.nan, np.inf
-    check(layer(SEPARABLE["masked"]), PARAMS, x)
-    check(layer(SEPARABLE["masked"]), PARAMS, X[:0])
+    check(layer(USUAL["masked"]), PARAMS, x)
+    check(layer(USUAL["masked"]), PARAMS, X[:0])
 
 
 def test_bfloat16():
-    fn = layer(SEPARABLE["some biases"])
-    assert check(fn, PARAMS, X, tolerance=0.03, precision="bfloat16")["Softmax"] == 2
+    fn = layer(USUAL["some biases"])
+    assert check(fn, PARAMS, X, tolerance=0.03, precision="bfloat16")["Softmax"] == 1
 
 
 @pytest.mark.parametrize("name", ["plain", "split", "rotary"])
 def test_any_length(name, tmp_path):
-    fn = layer(SEPARABLE[name])
+    fn = layer(USUAL[name])
     jax2tf.save(tmp_path, fn, [tf.TensorSpec([None, None, WIDTH])], params=PARAMS)
     model = tf.saved_model.load(str(tmp_path))
     for x in (X, X[:1, :1], X[:2, :7]):
@@ -197,22 +195,20 @@ def test_dequantized_weights_are_not_rearranged_on_every_call():
 
     def fn(p, x):
         p = {name: weights.astype(np.float32).T / 400 for name, weights in p.items()}
-        return layer(SEPARABLE["plain"])(p, x)
+        return layer(USUAL["plain"])(p, x)
 
     assert not {"Slice", "StridedSlice", "ConcatV2"} & check(fn, quantized, X).keys()
 
 
 @pytest.mark.parametrize(("precision", "itemsize"), [(None, 4), ("bfloat16", 2)])
-def test_signatures_that_disagree_on_lanes_still_share_folded_weights(
-    precision, itemsize, tmp_path
-):
+def test_signatures_share_folded_weights(precision, itemsize, tmp_path):
     def inspect(p, x):
         attended = attend(*project(p, x))
         return finish(p, x, attended), attended
 
     spec = [tf.TensorSpec([None, *X.shape[1:]])]
     signatures = {
-        "predict": jax2tf.Signature(layer(SEPARABLE["plain"]), spec),
+        "predict": jax2tf.Signature(layer(USUAL["plain"]), spec),
         "inspect": jax2tf.Signature(inspect, spec),
     }
     jax2tf.save(tmp_path, signatures, params=PARAMS, precision=precision)
