@@ -1,5 +1,6 @@
 """A jaxpr, optimised for one target and ready to be emitted. Passes and rules meet only here."""
 
+import functools
 from collections.abc import Mapping, Sequence
 
 import tensorflow as tf
@@ -18,8 +19,9 @@ from .ir import Graph, from_jaxpr
 from .ir.profiles import Profile
 from .passes.pipelines import MINIMAL, PIPELINES, optimize
 from .passes.weights.precompute import Weight, fold_weights
+from .xla_program import XlaProgram, is_rewritable
 
-__all__ = ["Fallback", "Program", "Weight"]
+__all__ = ["Fallback", "Program", "Weight", "XlaProgram"]
 
 
 class Program:
@@ -46,15 +48,23 @@ class Program:
         precision: str | None = None,
     ) -> None:
         self._target = profile
-        self.graph = graph = from_jaxpr(expanded(jaxpr))
+        self._jaxpr = jaxpr = expanded(jaxpr)
+        self.graph = graph = from_jaxpr(jaxpr)
         given = {graph.inputs[index]: weight for index, weight in (frozen or {}).items()}
         graph.frozen = frozenset(given)
-        optimize(graph, PIPELINES[profile], precision)
+        optimize(graph, PIPELINES[profile].shared, precision)
         stored = fold_weights(graph, given)
         graph.inputs = [*stored, *(value for value in graph.inputs if value not in given)]
         graph.frozen = frozenset(stored)
         self.weights = list(stored.values())
         self.regions: list[str] = []
+        self._shared = graph.copy()
+        optimize(graph, PIPELINES[profile].own)
+
+    @functools.cached_property
+    def for_xla(self) -> XlaProgram | None:
+        """The same program over the same weights, for XLA on a CPU. None if it can have none."""
+        return XlaProgram(self._shared, self.graph) if is_rewritable(self._jaxpr) else None
 
     def emit(
         self,

@@ -13,6 +13,7 @@ from jax.extend import core
 
 from jax2tf.primitives.ir import profiles
 from jax2tf.primitives.program import Program
+from jax2tf.primitives.xla_program import faster_on_cpu
 
 from .._base.dtypes import assertion, is_key, is_narrower_than_a_byte, tensor_spec
 from .._base.embedded import embedded_functions, needs_graph
@@ -145,9 +146,11 @@ class Computation:
     @functools.cached_property
     def _module(self) -> Module:
         with self._as_traced():
-            return Module(
-                self.jaxpr, self._options.target, name=self._name, shardings=self._shardings
-            )
+            target, jaxpr = self._options.target, self.jaxpr
+            platforms = target.platforms or [jax.export.default_export_platform()]
+            if "cpu" in platforms and not any(map(any, self._shardings or ())):
+                jaxpr = faster_on_cpu(self._expanded) or jaxpr
+            return Module(jaxpr, target, name=self._name, shardings=self._shardings)
 
     @functools.cached_property
     def _program(self) -> Program:

@@ -58,7 +58,7 @@ class Interpreter:
             return tensors[value]
 
         for node in graph.nodes:
-            with _name_scope(node.site.scope):
+            with _name_scope(node.site.scope), node.settings():
                 results = self._emit(node, [read(value) for value in node.inputs], tensors)
             for value, result in zip(node.outputs, results, strict=True):
                 tensors[value] = _typed(result, value, node)

@@ -6,7 +6,7 @@ are slower for each element but start at once, so they win on small tensors, as 
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from jax2tf._compat.jax.jaxprs import Factor, dimension_terms
 
@@ -24,7 +24,7 @@ _OPERATIONS: dict[str, Callable[..., int]] = {
 
 def size_per_example(shape: Sequence[Dim]) -> int:
     """The number of elements, if one dimension variable is the batch and the others are typical."""
-    size = math.prod(map(_typical_size, shape))
+    size = math.prod(size_given(dim, {}) for dim in shape)
     return size if is_static(*shape) else size // _TYPICAL_LENGTH
 
 
@@ -32,13 +32,14 @@ def is_small(shape: Sequence[Dim]) -> bool:
     return size_per_example(shape) <= SMALL
 
 
-def _typical_size(dim: Dim) -> int:
+def size_given(dim: Dim, variables: Mapping[str, int]) -> int:
+    """The size for these values of its variables. One that is left out has a typical value."""
     if is_static(dim):
         return int(dim)
-    return sum(k * math.prod(map(_typical_factor, factors)) for k, factors in dimension_terms(dim))
 
+    def value(factor: Factor) -> int:
+        if isinstance(factor, str):
+            return variables.get(factor, _TYPICAL_LENGTH)
+        return _OPERATIONS[factor[0]](*(size_given(inner, variables) for inner in factor[1]))
 
-def _typical_factor(factor: Factor) -> int:
-    if isinstance(factor, str):
-        return _TYPICAL_LENGTH
-    return _OPERATIONS[factor[0]](*map(_typical_size, factor[1]))
+    return sum(k * math.prod(map(value, factors)) for k, factors in dimension_terms(dim))

@@ -5,8 +5,9 @@ through a loop's boundary, and moving a node out of a loop needs no change to it
 """
 
 import collections
+import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, cast
 
 import jax
@@ -84,6 +85,12 @@ class Node:
     def output(self) -> Value:
         return self.outputs[0]
 
+    def settings(self) -> contextlib.AbstractContextManager[object]:
+        """Which numbers a key gives depends on the settings under which its equation was traced."""
+        if self.op.startswith("random_"):
+            return self.site.equations[0].ctx.manager
+        return contextlib.nullcontext()
+
     def produce(self, avals: Sequence[Aval]) -> list[Value]:
         self.outputs = [Value(aval, self) for aval in avals]
         return self.outputs
@@ -103,6 +110,23 @@ class Graph:
     nodes: list[Node]
     outputs: list[Value]
     frozen: frozenset[Value] = frozenset()  # the inputs that never change: a model's weights
+
+    def copy(self, copies: dict[Value, Value] | None = None) -> Graph:
+        """A graph that passes can edit without changing this one."""
+        copies = {} if copies is None else copies
+
+        def copied(values: Iterable[Value]) -> list[Value]:
+            return [copies.get(value, value) for value in values]  # constants never change
+
+        copies |= {value: Value(value.aval) for value in self.inputs}
+        nodes = []
+        for node in self.nodes:
+            bodies = [body.copy(copies) for body in node.bodies]
+            nodes.append(dataclasses.replace(node, inputs=copied(node.inputs), bodies=bodies))
+            copies |= zip(node.outputs, nodes[-1].produce([v.aval for v in node.outputs]))
+        return Graph(
+            copied(self.inputs), nodes, copied(self.outputs), frozenset(copied(self.frozen))
+        )
 
     def nested(self) -> list[Graph]:
         """Every body at any depth, the innermost first, and then this graph."""

@@ -21,6 +21,7 @@ from .layers import (
 from .layout import (
     broadcast_operands,
     channels_last,
+    early_slice,
     flip_kernel,
     gather_rows,
     keep_apart,
@@ -32,12 +33,23 @@ from .layout import (
 from .lite import builtin_activations, division
 from .loops import batch_steps, cache_layout, hoist, update_in_place
 from .weights import bfloat16, fold_affine
+from .xla import matrix_vector, windows, winograd
 
 
 class Pass(NamedTuple):
     name: str
     run: Callable[[Graph], None]
     precision: str | None = None  # if set, the pass runs only where the user asked for this one
+
+
+class Pipeline(NamedTuple):
+    """The weights are folded between the two stages, so only the first may rearrange one.
+
+    The XLA form of a model branches off there, and so reads the same stored arrays.
+    """
+
+    shared: Sequence[Pass]
+    own: Sequence[Pass]
 
 
 def optimize(graph: Graph, pipeline: Sequence[Pass], precision: str | None = None) -> None:
@@ -61,9 +73,12 @@ _HOIST = Pass("hoist invariants", hoist.hoist_invariants)
 # Every graph gets this much, even that of a rule which is written in JAX.
 MINIMAL = [Pass("simplify", tidily(uniform.scale_to_bounds)), _HOIST]
 
+_SLICE_EARLY = Pass("slice early", early_slice.slice_early)
+
 # Layers are recognized while they still have the shapes that their authors gave them.
 _RECOGNIZE = [
     *MINIMAL,
+    _SLICE_EARLY,
     Pass(
         "fuse activations",
         tidily(clip.clip, leaky_relu.leaky_relu, activations.activation, mean.mean),
@@ -104,62 +119,75 @@ _FOLD = [
 ]
 _NARROW = Pass("narrow to bfloat16", tidily(bfloat16.narrow), precision="bfloat16")
 
-_KEEP_APART = (broadcast_operands.lengthen_rows, keep_apart.swish, keep_apart.bias)
-_PREPARE_KERNELS = [
-    Pass("mark summed operands", summed_operands.mark_summed_operands),
-    Pass("flip kernels", only(flip_kernel.flip_kernel)),
-]
-_GATHER_ROWS = Pass(
-    "transpose by gathering",
-    only(
-        *simplify.PATTERNS,
-        matmul.batch_axes_first,
-        simplify.transpose_of_unit_axes,
-        gather_rows.transpose,
-    ),
-)
-_FINISH_FOR_EXECUTOR = [
+_FLIP_KERNELS = Pass("flip kernels", only(flip_kernel.flip_kernel))
+_FOR_TENSORFLOW = [
+    *_RECOGNIZE,
+    _FUSE_FOR_ONEDNN,
+    *_LAY_OUT,
+    _SINK_RESHAPES,
+    *_FOLD,
     _NARROW,
+    _FLIP_KERNELS,
     Pass(
-        "avoid slow kernels and idle masks",
-        only(*_KEEP_APART, keep_apart.bias_of_long_sums, idle_mask.skip),
+        "put batch axes first",
+        only(*simplify.PATTERNS, matmul.batch_axes_first, simplify.transpose_of_unit_axes),
     ),
-    *_PREPARE_KERNELS,
-    _GATHER_ROWS,
-    Pass("update loop state in place", update_in_place.update_in_place),
     _HOIST,
 ]
 
+_KEEP_APART = (broadcast_operands.lengthen_rows, keep_apart.swish, keep_apart.bias)
+_MARK_SUMS = Pass("mark summed operands", summed_operands.mark_summed_operands)
+_GATHER_ROWS = Pass("transpose by gathering", only(*simplify.PATTERNS, gather_rows.transpose))
 
-PIPELINES: dict[profiles.Profile, list[Pass]] = {
-    profiles.PORTABLE: [
-        *_RECOGNIZE,
-        _FUSE_FOR_ONEDNN,
-        *_LAY_OUT,
-        _SINK_RESHAPES,
-        *_FOLD,
-        _NARROW,
-        Pass("avoid slow kernels", only(*_KEEP_APART)),
-        *_PREPARE_KERNELS,
-        _GATHER_ROWS,
-        _HOIST,
-    ],
-    profiles.LITE: [
-        *_RECOGNIZE,
-        Pass("use builtins", tidily(*builtin_activations.PATTERNS, division.divide_by_shifting)),
-        *_LAY_OUT,
-        _SINK_RESHAPES,
-        *_FOLD,
-        _NARROW,
-        *_PREPARE_KERNELS,
-        _HOIST,
-    ],
-    profiles.EXECUTOR: [
-        *_RECOGNIZE,
-        _FUSE_FOR_ONEDNN,
-        *_LAY_OUT,
-        _SINK_RESHAPES,
-        *_FOLD,
-        *_FINISH_FOR_EXECUTOR,
-    ],
+PIPELINES = {
+    profiles.PORTABLE: Pipeline(
+        _FOR_TENSORFLOW,
+        [Pass("avoid slow kernels", only(*_KEEP_APART)), _MARK_SUMS, _GATHER_ROWS, _HOIST],
+    ),
+    profiles.EXECUTOR: Pipeline(
+        _FOR_TENSORFLOW,
+        [
+            Pass(
+                "avoid slow kernels and idle masks",
+                only(*_KEEP_APART, keep_apart.bias_of_long_sums, idle_mask.skip),
+            ),
+            _MARK_SUMS,
+            _GATHER_ROWS,
+            Pass("update loop state in place", update_in_place.update_in_place),
+            _HOIST,
+        ],
+    ),
+    profiles.LITE: Pipeline(
+        [
+            *_RECOGNIZE,
+            Pass(
+                "use builtins", tidily(*builtin_activations.PATTERNS, division.divide_by_shifting)
+            ),
+            *_LAY_OUT,
+            _SINK_RESHAPES,
+            *_FOLD,
+            _NARROW,
+            _FLIP_KERNELS,
+            _HOIST,
+        ],
+        [_MARK_SUMS],
+    ),
 }
+
+# XLA fuses layers by itself, so a program that has no plain form beside it needs only layouts.
+XLA = Pipeline(
+    [*MINIMAL, _SLICE_EARLY, *_LAY_OUT, _SINK_RESHAPES],
+    [
+        Pass(
+            "avoid XLA's slow kernels",
+            only(
+                flip_kernel.unflip_kernel,
+                windows.depthwise,
+                windows.pool,
+                winograd.convolution,
+                matrix_vector.product,
+            ),
+        ),
+        _HOIST,
+    ],
+)

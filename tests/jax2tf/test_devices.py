@@ -132,10 +132,10 @@ def test_a_shard_map_keeps_its_layout_and_on_tpus_its_collectives():
     assert "all-reduce" in hlo(for_tpu, X)
 
 
-def test_a_setting_within_a_shard_map_holds_in_xla():
+def test_a_setting_within_a_shard_map_holds(backend):
     def noise(x):
         with jax.threefry_partitionable(False):
             return x + jax.random.uniform(jax.random.key(0), x.shape)
 
     fn = jax.shard_map(noise, **_BLOCKS)
-    assert_close(jax2tf.convert(fn)(X), jax.jit(fn)(X))
+    assert_close(jax2tf.convert(fn, backend=backend)(X), jax.jit(fn)(X))

@@ -10,7 +10,9 @@ import tensorflow as tf
 from tensorflow.python.util._pywrap_util_port import IsMklEnabled
 
 from jax2tf._base.dtypes import tensor_spec
+from jax2tf._base.jaxprs import equations
 from jax2tf._base.sizes import Sizes
+from jax2tf._xla import Module, Target
 from jax2tf.primitives.ir import profiles
 from jax2tf.primitives.program import Program, Weight
 
@@ -25,15 +27,19 @@ class Run:
     kernels: collections.Counter
 
 
-def run_optimized(fn, params, *args, batched=True, precision=None):
-    """Runs `fn(params, *args)` with frozen weights in variables, and a symbolic first size."""
+def _program(fn, params, args, batched, precision):
     leaves, tree = jax.tree.flatten(params)
     specs = jax.export.symbolic_args_specs(args, "b, ...") if batched else args
     jaxpr = jax.make_jaxpr(lambda ws, *xs: fn(tree.unflatten(ws), *xs))(leaves, *specs)
     frozen = {i: Weight(f"w{i}", np.asarray(leaf)) for i, leaf in enumerate(leaves)}
     program = Program(jaxpr, profiles.EXECUTOR, frozen=frozen, precision=precision)
     avals = jaxpr.in_avals[len(leaves) :]
+    return program, avals
 
+
+def run_optimized(fn, params, *args, batched=True, precision=None):
+    """Runs `fn(params, *args)` with frozen weights in variables, and a symbolic first size."""
+    program, avals = _program(fn, params, args, batched, precision)
     with tf.Graph().as_default(), v1.Session() as session:
         inputs = [v1.placeholder(s.dtype, s.shape) for s in map(tensor_spec, avals)]
         variables = [tf.Variable(weight.value) for weight in program.weights]
@@ -59,6 +65,15 @@ def check(fn, params, *args, tolerance=1e-5, **options):
     run = run_optimized(fn, params, *args, **options)
     assert_close(run.outputs, jax.jit(fn)(params, *args), tolerance)
     return run.kernels
+
+
+def check_xla(fn, params, *args, tolerance=1e-5, batched=True, precision=None):
+    """Asserts JAX's values of the XLA form, run by TensorFlow, and counts its equations."""
+    program, _ = _program(fn, params, args, batched, precision)
+    operands = [tf.constant(x) for x in (*(weight.value for weight in program.weights), *args)]
+    outputs = Module(program.for_xla.jaxpr, Target(platforms=["cpu"])).executor()(operands)
+    assert_close([x.numpy() for x in outputs], jax.jit(fn)(params, *args), tolerance)
+    return collections.Counter(eqn.primitive.name for eqn in equations(program.for_xla.jaxpr))
 
 
 def assert_close(outputs, expected, tolerance):

@@ -15,12 +15,16 @@ def _channels_last(rank: int) -> lax.ConvDimensionNumbers:
     return lax.ConvDimensionNumbers(image, (rank - 1, rank - 2, *range(rank - 2)), image)
 
 
+def is_channels_last(conv: Node) -> bool:
+    return tuple(map(tuple, conv.params["dimension_numbers"])) == _channels_last(conv.output.ndim)
+
+
 @matches("conv_general_dilated")
 def convolution(edit: Editor, node: Node) -> Value | None:
+    if is_channels_last(node):
+        return None
     x, kernel = node.inputs
     numbers, wanted = node.params["dimension_numbers"], _channels_last(x.ndim)
-    if tuple(map(tuple, numbers)) == wanted:
-        return None
     (n, c, *space), (o, i, *window), (out_n, out_c, *out_space) = numbers
     order = [out_n, *out_space, out_c]
     operands = [edit.transpose(x, [n, *space, c]), edit.transpose(kernel, [*window, i, o])]

@@ -4,6 +4,8 @@ The rule for a transposed convolution mirrors the kernel and exchanges its chann
 call. Told that the kernel is `flipped`, it first undoes that, and the two steps cancel.
 """
 
+import dataclasses
+
 from jax import lax
 
 from ...ir import Editor, Node, Value, matches
@@ -19,3 +21,14 @@ def flip_kernel(edit: Editor, node: Node) -> Value | None:
         return None
     flipped = edit.apply(lambda w: lax.rev(w, range(w.ndim - 2)).mT, kernel)
     return edit.copy(node, [x, flipped], node.output.shape, flipped=True)
+
+
+@matches("conv_general_dilated")
+def unflip_kernel(edit: Editor, node: Node) -> Value | None:
+    """For XLA, which reads the stored kernel too."""
+    if not node.params.get("flipped"):
+        return None
+    x, kernel = node.inputs
+    params = {key: value for key, value in node.params.items() if key != "flipped"}
+    kernel = edit.apply(lambda w: lax.rev(w.mT, range(w.ndim - 2)), kernel)
+    return edit.copy(dataclasses.replace(node, params=params), [x, kernel], node.output.shape)
