@@ -60,6 +60,10 @@ class Call:
     fn: Any = None
     params: PyTree = None
     outputs: PyTree = None
+    # `params` as the model got them. It may edit its own containers, and that is no state.
+    given_params: PyTree = None
+    # The next call's value for those of its arrays that are state, by their ids.
+    successors: dict[int, jax.Array] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass

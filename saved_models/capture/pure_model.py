@@ -78,10 +78,13 @@ class PureModel:
             for position, parameter in self._by_position.items():
                 leaves[position] = values[parameter]
             call.fn, call.params = jax.tree.unflatten(structure, leaves)
+            _, call.given_params = jax.tree.unflatten(structure, leaves)
             keys = {name: values[seed] for name, seed in self._seeds.items()}
             call.outputs = self.convention.invoke(call, args, keys)
-        leaves = self._leaves((call.fn, call.params))
-        arrays = {parameter: leaves[position] for position, parameter in self._by_position.items()}
+        arrays = {
+            parameter: call.successors.get(id(values[parameter]), values[parameter])
+            for parameter in self._by_position.values()
+        }
         seeds = {s: jax.random.fold_in(values[s], _NEXT_CALL) for s in self._seeds.values()}
         return call.outputs, call.values | arrays | seeds
 

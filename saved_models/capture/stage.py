@@ -7,11 +7,17 @@ import jax
 import tensorflow as tf
 
 from jax2tf._base.errors import ConversionError
-from jax2tf._base.graphs.effects import Summary
+from jax2tf._base.graphs.effects import Kind, Summary, kind
+from jax2tf._base.graphs.walk import walk
 from jax2tf._base.types import PyTree, Tensors
 
 from ..store.folder import PYTHON_OPS
 from .object_graph import ObjectGraph
+
+_WRITES = (
+    *("LookupTableInsert", "LookupTableRemove"),
+    *("AssignVariableOp", "ResourceScatter", "ResourceStridedSliceAssign"),
+)
 
 
 class Stage:
@@ -43,11 +49,7 @@ class Stage:
         reachable = ObjectGraph((fn,), lambda item: isinstance(item, tf.saved_model.Asset))
         self.assets = [asset for _, asset in reachable.targets]
         self.summary = Summary.of(self.graph)
-        if self.summary.op_types & PYTHON_OPS:
-            raise ConversionError(
-                f"{role} calls tf.py_function or tf.numpy_function, which a SavedModel cannot "
-                "carry. Write that step with TensorFlow ops."
-            )
+        refuse_unsavable(self.graph.graph, role)
 
     def __call__(self, tensors: Sequence[tf.Tensor]) -> Tensors:
         return list(self.graph(*tensors))
@@ -59,3 +61,19 @@ class Stage:
             )
         tensor = tf.convert_to_tensor(leaf)
         return tf.TensorSpec(tensor.shape, tensor.dtype)
+
+
+def refuse_unsavable(graph: tf.Graph, subject: str) -> None:
+    """Raises before any example has run, if a model cannot hold this TensorFlow code."""
+    for op in walk(graph):
+        if op.type in PYTHON_OPS:
+            raise ConversionError(
+                f"{subject} calls tf.py_function or tf.numpy_function, which a SavedModel cannot "
+                "carry. Write that step with TensorFlow ops."
+            )
+        if op.type.startswith(_WRITES) and kind(op) is Kind.OPAQUE:
+            raise ConversionError(
+                f"{subject} changes a table or a variable of strings, with {op.type}. That cannot "
+                "be undone, so the model would keep its examples and the requests that it refuses. "
+                "Fill the table before saving, or keep the state in a tf.Variable of numbers."
+            )

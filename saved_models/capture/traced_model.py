@@ -7,6 +7,7 @@ from typing import Any
 import jax
 from jax.extend import core
 
+from jax2tf._base.embedded import embedded_functions
 from jax2tf._base.errors import ConversionError
 from jax2tf._base.jaxprs import CUSTOM_RULES, argument_specs, equations, refuse_callbacks
 from jax2tf._base.rerun import replaceable_constants, rerun
@@ -17,6 +18,7 @@ from jax2tf.primitives.ir.graph import Graph, Value, from_jaxpr
 
 from .parameters import Parameter, as_stored, is_array
 from .pure_model import PureModel
+from .stage import refuse_unsavable
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,6 +49,8 @@ def trace_model(model: PureModel, args: tuple[PyTree[jax.ShapeDtypeStruct], ...]
 
     traced = trace(fn, ([p.spec for p in given], *args), {}, discharge=model.has_refs)
     refuse_callbacks(traced.jaxpr, "a SavedModel")
+    for function in embedded_functions(expanded(traced.jaxpr)):
+        refuse_unsavable(function.concrete.graph, f"call_tf({function.name})")
     return TracedModel(traced.jaxpr, traced.out_tree.children()[0], traced.tf_state, given, written)
 
 

@@ -1,5 +1,7 @@
 """The user's examples stay out of the model, which can still be verified and warmed up."""
 
+from pathlib import Path
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -48,6 +50,32 @@ def test_the_stored_state_owes_nothing_to_the_examples(tmp_path):
     assert_same(cpp_loader.run(tmp_path, {"x": X}), X.sum(0))
 
 
+@pytest.mark.parametrize("place", ["preprocess", "call_tf", "variable"])
+def test_examples_are_never_written_to_a_table_or_a_string(tmp_path, place):
+    table = tf.lookup.experimental.MutableHashTable(tf.string, tf.float32, 0.0)
+    last = tf.Variable("")
+
+    def remember(x):
+        text = tf.strings.reduce_join(tf.as_string(x))
+        last.assign(text) if place == "variable" else table.insert(text, 1.0)
+        return x
+
+    fn, before = (jax2tf.call_tf(remember), None) if place == "call_tf" else (jnp.sin, remember)
+    with pytest.raises(jax2tf.ConversionError, match="changes a table or a variable of strings"):
+        jax2tf.save(tmp_path / "model", fn, [X], preprocess=before, examples=[X])
+    assert table.size() == 0 and last.numpy() == b""
+
+
+def test_the_authors_folders_stay_out_of_the_model(tmp_path):
+    signatures = {
+        "in_jax": lambda x: x / x.sum(),
+        "in_tf": jax2tf.Signature(jnp.sin, postprocess=lambda y: y / tf.reduce_sum(y)),
+    }
+    jax2tf.save(tmp_path, signatures, [ROWS])
+    assert holds(tmp_path, b"at test_privacy.py:")
+    assert not holds(tmp_path, bytes(Path(__file__).parent))
+
+
 def test_a_signature_that_refuses_made_up_inputs_says_what_it_lacks(tmp_path):
     parse = lambda line: tf.stack(tf.io.decode_csv(line, [tf.constant([])] * 3), 1)
     signatures = {
@@ -73,6 +101,8 @@ def test_made_up_inputs_on_which_a_loop_never_ends(tmp_path, monkeypatch):
 
 
 def test_made_up_inputs_outside_the_functions_domain(tmp_path):
-    report = jax2tf.save(tmp_path, lambda x: jnp.log(x - 50), [ROWS], examples=[X + 100])
+    fn = lambda x: (jnp.log(x - 50), jnp.log(x - 50).argmax(1))
+    report = jax2tf.save(tmp_path, fn, [ROWS], examples=[X + 100])
     assert "cannot check output 'output_0'" in report.warnings[0]
-    assert "verified" not in str(verify(tmp_path))
+    assert "cannot check output 'output_1'" in report.warnings[1]
+    assert "no output's values could be compared" in str(verify(tmp_path))

@@ -145,3 +145,12 @@ def test_bad_arguments_name_the_cause_and_write_nothing(tmp_path, arguments, mes
     with pytest.raises((jax2tf.Error, ValueError, TypeError), match=message):
         jax2tf.save(tmp_path / "model", **SIN | arguments)
     assert not os.listdir(tmp_path)
+
+
+def test_python_code_in_call_tf_is_refused_before_it_runs(tmp_path):
+    seen = []
+    record = lambda x: tf.numpy_function(lambda x: seen.append(x) or x, [x], x.dtype)
+    fn = jax2tf.call_tf(lambda x: tf.ensure_shape(record(x), x.shape))
+    with pytest.raises(jax2tf.ConversionError, match=r"call_tf\(<lambda>\) calls tf.py_function"):
+        jax2tf.save(tmp_path / "model", jax.jit(fn), [X])
+    assert not seen

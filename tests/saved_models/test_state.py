@@ -5,10 +5,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import tensorflow as tf
+from flax import linen as nn
 
 import jax2tf
 from jax2tf.saved_models.verify.replay import loaded
-from tests.support.saving import assert_same, reloaded
+from tests.support.saving import assert_same, floats, reloaded
 
 SPECS = [tf.TensorSpec([None], tf.int64), tf.TensorSpec([None])]
 GOOD = {"n": np.int64([1]), "x": np.float32([0])}
@@ -133,3 +134,35 @@ def test_a_gradient_sees_the_state_of_its_own_call(tmp_path):
         y = model(x)
     model(x)
     assert_same(tape.gradient(y, x), jax.grad(lambda x: jnp.abs(x).sum())(x.numpy()))
+
+
+def edits(params, x):
+    params["w"] = params["w"] / 2
+    params["a"] = params["w"].T
+    return x @ params["a"] + params.pop("b")
+
+
+def test_editing_the_dict_of_params_is_not_state(tmp_path):
+    params, x = {"b": floats(2, 2, seed=1), "w": floats(2, 2)}, floats(2, 2, seed=2)
+    model = reloaded(tmp_path, edits, [x], params)
+    assert_same([model(x), model(x)], [jax.jit(edits)(params, x)] * 2)
+
+
+def test_a_linen_collection_is_mutable_only_if_the_call_needs_that(tmp_path):
+    class Centre(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            mean = self.variable("stats", "mean", jnp.zeros, (2,))
+            calls = self.variable("counters", "calls", jnp.zeros, ())
+            calls.value += 1
+            if self.is_mutable_collection("stats"):
+                mean.value = mean.value + x.mean(0)
+            return x - mean.value + calls.value
+
+    x = floats(3, 2)
+    variables = Centre().init(jax.random.key(0), x)
+    model = reloaded(tmp_path, Centre().apply, [x], variables)
+    for _ in range(2):
+        want, state = Centre().apply(variables, x, mutable="counters")
+        variables |= state
+        assert_same(model(x), want)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
-from flax import linen
+from flax import errors, linen
 
 from jax2tf._base.types import PyTree
 from jax2tf._convert import positional_names
@@ -18,6 +18,12 @@ from ..parameters import Parameter
 type Collections = Mapping[str, PyTree]
 
 STATEFUL = ()
+
+_IMMUTABLE = (
+    errors.ModifyScopeVariableError,
+    errors.ScopeCollectionNotFound,
+    errors.ScopeVariableNotFoundError,
+)
 
 
 def stores(found: Sequence[Found]) -> list[Store]:
@@ -40,6 +46,8 @@ def convention(fn: Any, params: PyTree) -> Convention | None:
 
 
 class _Apply(Convention):
+    _written: list[str] | None = None
+
     def seeds(self) -> Keys:
         given = _keywords(self.fn).get("rngs")
         if given is None:
@@ -57,8 +65,10 @@ class _Apply(Convention):
 
     def invoke(self, call: Call, args: Sequence[PyTree], keys: Keys) -> PyTree:
         keywords, variables = _keywords(self.fn), call.params
-        collections = [name for name in variables if name != "params"]
-        mutable = keywords.get("mutable", collections or False)
+        if "mutable" in keywords:
+            mutable = keywords["mutable"]
+        else:
+            mutable = self._written_collections(call, args, keys) or False
         result = call.fn(variables, *args, rngs=keys, mutable=mutable)
         if mutable is False and not keywords.get("capture_intermediates"):
             return result
@@ -68,10 +78,32 @@ class _Apply(Convention):
             for name, tree in state.items()
             if name in variables and _leaves(tree).keys() == _leaves(variables[name]).keys()
         }
-        if collections and "mutable" not in keywords:
+        if mutable and "mutable" not in keywords:
             # What `sow` appends to a collection is no state, and was not asked for as an output.
             state = {name: tree for name, tree in state.items() if name not in variables}
         return _keeping(call, outputs, state, kept)
+
+    def _written_collections(self, call: Call, args: Sequence[PyTree], keys: Keys) -> list[str]:
+        """Those that `apply` can't do without. A module may learn whenever others are mutable."""
+
+        def runs_with(mutable: list[str]) -> bool:
+            @jax.make_jaxpr
+            def rehearse() -> None:
+                call.fn(call.params, *args, rngs=keys, mutable=mutable or False)
+
+            try:
+                rehearse()
+            except _IMMUTABLE:
+                return False
+            return True
+
+        if self._written is None:
+            written = [name for name in call.params if name != "params"]
+            for name in list(written):
+                if runs_with([other for other in written if other != name]):
+                    written.remove(name)
+            self._written = written
+        return self._written
 
 
 class _ReturnedState(Store):
@@ -94,8 +126,8 @@ class _ReturnedState(Store):
         if _module(call.fn) or type(call.outputs) is not tuple or len(call.outputs) != 2:
             return
         outputs, state = call.outputs
-        are_dicts = isinstance(state, Mapping) and isinstance(call.params, Mapping)
-        if are_dicts and (kept := _successors(before, state, call.params)):
+        are_dicts = isinstance(state, Mapping) and isinstance(call.given_params, Mapping)
+        if are_dicts and (kept := _successors(before, state, call.given_params)):
             call.outputs = _keeping(call, outputs, state, kept)
 
 
@@ -122,7 +154,9 @@ def _successors(
 
 def _keeping(call: Call, outputs: PyTree, returned: Collections, kept: Collections) -> PyTree:
     """Carries the `kept` collections to the next call. The other ones go with the outputs."""
-    call.params = {**call.params, **kept}
+    for name, tree in kept.items():
+        old = _leaves(call.given_params[name])
+        call.successors |= {id(old[path]): leaf for path, leaf in _leaves(tree).items()}
     others = {name: tree for name, tree in returned.items() if name not in kept}
     return (outputs, others) if others else outputs
 
