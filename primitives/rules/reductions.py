@@ -16,7 +16,7 @@ from jax.typing import ArrayLike
 from jax2tf._base.dtypes import to_tf
 from jax2tf._compat.tensorflow.grappler import pin
 
-from ..emit import BOOL, HALF, Arrays, Context, one_to_one, rule
+from ..emit import BOOL, HALF, Arrays, Context, rule
 from ..emit.sums import MAX_IN_TURN, accurate_sum, would_drift
 from ..emit.tensors import (
     MAX_BROADCAST_RANK,
@@ -30,6 +30,7 @@ from ..ir import DType, free_axes, is_static
 
 type Combine = Callable[[Arrays, Arrays], Arrays]
 
+_SINGLE = (tf.float32, tf.complex64)
 _NARROW_INTEGERS = (tf.int8, tf.int16, tf.uint8, tf.uint16)  # XLA can't accumulate these
 
 
@@ -46,7 +47,13 @@ def _sum(ctx: Context, x: tf.Tensor, *, axes: Sequence[int]) -> tf.Tensor:
     return tf.reduce_sum(x, axes) if axes else x
 
 
-one_to_one({"reduce_prod": lambda x, *, axes: tf.reduce_prod(x, axes) if axes else x}, widen=HALF)
+@rule("reduce_prod", widen=HALF)
+def _product(ctx: Context, x: tf.Tensor, *, axes: Sequence[int]) -> tf.Tensor:
+    if x.dtype not in _SINGLE or not would_drift(ctx, ctx.in_avals[0].shape, axes):
+        return tf.reduce_prod(x, axes) if axes else x
+    if not ctx.target.has_all_dtypes:
+        return _fold(ctx, x, lax.mul, 1, axes)
+    return in_double(lambda x: tf.reduce_prod(x, axes), x)
 
 
 def _extreme(
@@ -202,13 +209,17 @@ def _accumulate(op: Callable[..., tf.Tensor], x: tf.Tensor, axis: int, reverse: 
     return reinterpret(op(signed, axis, reverse=reverse), x.dtype)
 
 
-@rule("cumsum", widen=(*HALF, *_NARROW_INTEGERS))
-def _cumsum(ctx: Context, x: tf.Tensor, *, axis: int, reverse: bool) -> tf.Tensor:
+def _would_drift_along(ctx: Context, x: tf.Tensor, axis: int) -> bool:
+    """JAX accumulates in a tree. TensorFlow does so in turn, so its error grows with the length."""
     length = ctx.size(ctx.out_aval.shape[axis])
     is_short = isinstance(length, int) and length <= MAX_IN_TURN
-    if is_short or x.dtype not in (tf.float32, tf.complex64):
+    return x.dtype in _SINGLE and not is_short
+
+
+@rule("cumsum", widen=(*HALF, *_NARROW_INTEGERS))
+def _cumsum(ctx: Context, x: tf.Tensor, *, axis: int, reverse: bool) -> tf.Tensor:
+    if not _would_drift_along(ctx, x, axis):
         return _accumulate(tf.cumsum, x, axis, reverse)
-    # JAX adds in a tree. TensorFlow adds in turn, so its error would grow with the length.
     if not ctx.target.has_all_dtypes:
         return _cumulative(lax.add, ctx, x, axis=axis, reverse=reverse)
     return in_double(lambda x: tf.cumsum(x, axis, reverse=reverse), x)
@@ -218,6 +229,8 @@ def _cumsum(ctx: Context, x: tf.Tensor, *, axis: int, reverse: bool) -> tf.Tenso
 def _cumprod(ctx: Context, x: tf.Tensor, *, axis: int, reverse: bool) -> tf.Tensor:
     if not ctx.target.has_rare_ops:
         return _cumulative(lax.mul, ctx, x, axis=axis, reverse=reverse)
+    if _would_drift_along(ctx, x, axis):
+        return in_double(lambda x: tf.math.cumprod(x, axis, reverse=reverse), x)
     return _accumulate(tf.math.cumprod, x, axis, reverse)
 
 

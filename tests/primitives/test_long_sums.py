@@ -76,6 +76,24 @@ def test_reductions_over_any_axes(run, shapes):
     assert_accurate(fn, tenths(2, LONG, 2), run=run, shapes=shapes)
 
 
+def test_an_input_gradient_through_a_long_broadcast(tmp_path):
+    fn = lambda x, gain: (x * gain[:, None]).sum(1)
+    model = reloaded(tmp_path, fn, [tf.TensorSpec([None, None, 3]), tf.TensorSpec([None, 3])])
+    gain = tf.ones([1, 3])
+    with tf.GradientTape() as tape:
+        tape.watch(gain)
+        y = model(tenths(1, LONG, 3), gain)
+    np.testing.assert_allclose(tape.gradient(y, gain), 0.1 * LONG, rtol=2e-5)
+
+
+@pytest.mark.parametrize(("run", "shapes"), [(run_native, ["n, 2"]), slow(run_lite, ["n, 2"])])
+def test_products(run, shapes):
+    x = np.full((1_000_000, 2), 1 + 2e-7, "f")
+    want = x.astype(float).prod(0)
+    for got in run(lambda x: (x.prod(0), x.cumprod(0)[-1]), x, shapes=shapes):
+        np.testing.assert_allclose(got, want, rtol=1e-3)
+
+
 @pytest.mark.parametrize("shapes", [None, ["n, 3"]])
 @pytest.mark.parametrize("dtype", [np.complex64, np.float16, jnp.bfloat16])
 def test_other_types(dtype, shapes):
