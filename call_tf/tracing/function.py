@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from jax2tf._base.dtypes import assertion, tensor_spec, to_jax
 from jax2tf._base.embedded import bind_refs
-from jax2tf._base.graphs.effects import CHECKS, Kind, Summary
+from jax2tf._base.graphs.effects import CHECKS, PYTHON_CALLS, Kind, Summary
 from jax2tf._base.graphs.random_ops import differs_in_xla
 from jax2tf._base.sizes import Sizes
 from jax2tf._base.types import Shape, Tensors
@@ -146,6 +146,13 @@ class TfFunction:
     def may_overflow(self) -> bool:
         """Whether an integer result needs a check to become JAX's type, which HLO can't make."""
         return any(map(may_overflow, self.concrete.structured_outputs))
+
+    @property
+    def would_wrap_in_xla(self) -> bool:
+        """Whether XLA would drop that check. It never compiles tables or Python code."""
+        summary = self.summary
+        is_for_host = Kind.TABLE_READ in summary.kinds or summary.op_types & set(PYTHON_CALLS)
+        return self.may_overflow and not is_for_host
 
     @property
     def variables(self) -> list[tf.Variable]:

@@ -35,11 +35,14 @@ def embedded_functions(jaxpr: core.Jaxpr) -> Iterator[Any]:
 
 def needs_graph(jaxpr: core.Jaxpr) -> bool:
     """Whether the program calls TensorFlow code that can't be part of an XLA module."""
-    return any(
-        _function(eqn).needs_graph or any(getattr(e, "ordered", False) for e in eqn.effects)
-        for eqn in _calls(jaxpr)
-        if not eqn.params.get("graph")  # with call_tf_graph=True, the module calls the function
-    )
+    return any(map(_needs_graph, _calls(jaxpr)))
+
+
+def _needs_graph(eqn: core.JaxprEqn) -> bool:
+    function = _function(eqn)
+    if eqn.params.get("graph"):  # with call_tf_graph=True, the module calls the function
+        return function.would_wrap_in_xla
+    return function.needs_graph or any(getattr(e, "ordered", False) for e in eqn.effects)
 
 
 def _function(eqn: core.JaxprEqn) -> Any:

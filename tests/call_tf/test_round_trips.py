@@ -367,6 +367,13 @@ def test_graph_calls_stay_tensorflow_functions(tmp_path):
         jax.jit(kept)(X)
 
 
+def test_graph_calls_do_not_wrap_an_int64():
+    millis = jax2tf.call_tf(lambda s: tf.cast(s, tf.int64) * 1000, call_tf_graph=True)
+    assert jax2tf.convert(millis)(np.int32([7])).numpy().tolist() == [7000]
+    with pytest.raises(tf.errors.InvalidArgumentError, match="do not fit in int32"):
+        jax2tf.convert(millis)(np.int32([1_700_000_000]))
+
+
 def test_graph_calls_check_a_symbolic_result_size():
     head = jax2tf.call_tf(lambda x: x[:100_000], call_tf_graph=True)
     fn = jax2tf.convert(lambda x: head(x).mean(), polymorphic_shapes=["n"])
