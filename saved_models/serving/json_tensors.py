@@ -16,7 +16,7 @@ from grpc import StatusCode
 
 from jax2tf._base.types import NamedArrays
 
-from ..store.tensors import REST_INTEGERS
+from ..store.tensors import REST_DTYPES, REST_INTEGERS, Tensor
 from .status import InvalidRequestError, RequestError
 
 _MAX_RANK = 32
@@ -64,15 +64,9 @@ def decode(body: Body, dtypes: Mapping[str, np.dtype]) -> NamedArrays:
 
 
 def encode(outputs: NamedArrays, in_rows: bool) -> bytes:
-    """The reply, in the form that the request had."""
+    """The reply, in the form that the request had. `is_sure_to_encode` has seen their types."""
     if in_rows:
-        sizes = {array.shape[:1] for array in outputs.values()}
-        if len(sizes) != 1 or () in sizes:
-            shapes = {name: array.shape for name, array in outputs.items()}
-            raise InvalidRequestError(
-                f"the outputs have shapes {shapes}, so they have no rows in common. "
-                "Send 'inputs' in place of 'instances'."
-            )
+        _check_rows({name: array.shape for name, array in outputs.items()})
     reply: Any = {name: _from_array(name, array) for name, array in outputs.items()}
     if len(reply) == 1:
         (reply,) = reply.values()
@@ -83,6 +77,30 @@ def encode(outputs: NamedArrays, in_rows: bool) -> bytes:
         default=np.ndarray.tolist,
         option=orjson.OPT_SERIALIZE_NUMPY,
     )
+
+
+def is_sure_to_encode(outputs: Mapping[str, Tensor], in_rows: bool) -> bool:
+    """Whether `encode` takes any outputs of these types. Raises if it takes none."""
+    for name, tensor in outputs.items():
+        if tensor.dtype not in REST_DTYPES:
+            raise InvalidRequestError(
+                f"output {name!r} is {tensor.dtype}, which only gRPC can carry."
+            )
+    if in_rows:
+        shapes = {name: x.shape for name, x in outputs.items() if x.shape is not None}
+        _check_rows(shapes)
+        if len(outputs) > 1 or not shapes:
+            return False
+    return all(x.dtype != "string" or name.endswith("_bytes") for name, x in outputs.items())
+
+
+def _check_rows(shapes: Mapping[str, tuple[int | None, ...]]) -> None:
+    sizes = {shape[:1] for shape in shapes.values()} - {(None,)}
+    if len(sizes) > 1 or () in sizes:
+        raise InvalidRequestError(
+            f"the outputs have shapes {shapes}, so they have no rows in common. "
+            "Send 'inputs' in place of 'instances'."
+        )
 
 
 def _from_rows(rows: object, names: Mapping[str, np.dtype]) -> dict[str, Any]:
@@ -169,8 +187,6 @@ def _wrong_value(name: str, item: object, dtype: np.dtype) -> InvalidRequestErro
 
 def _from_array(name: str, array: np.ndarray) -> Any:
     """The array in a form that orjson writes as the protocol asks."""
-    if array.dtype not in _JSON_TYPES:
-        raise InvalidRequestError(f"output {name!r} is {array.dtype}, which only gRPC can carry.")
     items: list[Any]
     if array.dtype.hasobject:
         items = [_from_bytes(name, item) for item in array.flat]

@@ -14,6 +14,7 @@ import prometheus_client as prometheus
 from google.protobuf import json_format
 from grpc import StatusCode
 
+from ..store.folder import DRY_RUN_PREFIX
 from . import json_tensors
 from .config import read_metrics_path
 from .models import ModelSpec
@@ -119,7 +120,14 @@ class RestApi:
         # "0," in the text can be eight bytes in an array.
         ticket.hold(max(sum(array.nbytes for array in inputs.values()) - len(text), 0))
 
+        # A request that is refused for its outputs must not have changed the state.
+        dry_run = servable.endpoints.get(DRY_RUN_PREFIX + endpoint.name)
+        if json_tensors.is_sure_to_encode(endpoint.outputs, in_rows):
+            dry_run = None
+
         def answer() -> bytes:
+            if dry_run:
+                json_tensors.encode(dry_run(inputs, ticket.time_left()), in_rows)
             return json_tensors.encode(endpoint(inputs, ticket.time_left()), in_rows)
 
         if endpoint.engine.is_quick(endpoint.name, inputs):

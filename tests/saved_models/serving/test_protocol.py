@@ -24,8 +24,11 @@ from tests.support.serving import (
     failure,
     proto,
     request,
+    save_signatures,
     serving,
     serving_process,
+    signature,
+    spec,
 )
 
 REAL_SERVER = shutil.which("tensorflow_model_server")
@@ -334,3 +337,24 @@ def test_grpc_status(client):
     assert failure(ask, name="scale", version={"value": 3})[0] == "NOT_FOUND"
     assert failure(ask, name="no")[0] == "NOT_FOUND"
     assert failure(ask)[0] == "INVALID_ARGUMENT"
+
+
+def test_a_request_that_is_refused_for_its_outputs_changes_no_state(tmp_path):
+    calls = tf.Variable(0)
+    outputs = {
+        "scalar": lambda x, count: {"y": x, "calls": count},
+        "uneven": lambda x, count: {"y": tf.tile(x, [2]), "calls": tf.fill(tf.shape(x), count)},
+        "half": lambda x, count: {"y": tf.cast(x + tf.cast(count, x.dtype), tf.float16)},
+        "binary": lambda x, count: {"y": tf.as_string([count]) + b"\xff"},
+    }
+    signatures = {}
+    for name, fn in outputs.items():
+        signatures[name] = signature(lambda x, fn=fn: fn(x, calls.assign_add(1)), x=spec([None]))
+        signatures[f"dry_run/{name}"] = signature(lambda x, fn=fn: fn(x, calls + 1), x=spec([None]))
+    save_signatures(tmp_path / "1", signatures, calls=calls)
+    with serving(tmp_path) as client:
+        for name in outputs:
+            assert client.post({"signature_name": name, "instances": [1.0]})[0] == 400
+        assert (
+            client.post({"signature_name": "scalar", "inputs": [1.0]})[1]["outputs"]["calls"] == 1
+        )
