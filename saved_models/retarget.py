@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import os
 import shutil
+import stat
 from pathlib import Path
 
 import jax
@@ -95,6 +96,8 @@ def retarget(path: StrPath, destination: StrPath, *, min_tf_version: str = "2.18
     with publishing(destination) as draft:
         _copy_files(source, draft.path)
         (draft.path / GRAPH_FILES[0]).write_bytes(model.SerializeToString(deterministic=True))
+        graph = next(source / name for name in GRAPH_FILES if (source / name).exists())
+        _restrict(draft.path / GRAPH_FILES[0], like=graph)
         if metadata := read_metadata(source):
             write_metadata(draft.path, dataclasses.replace(metadata, min_tf_version=reader.name))
         examples = verify(draft.path).examples if (source / EXAMPLES_FILE).exists() else 0
@@ -131,13 +134,24 @@ def _rewritten(source: Path, reader: Reader, module: bytes) -> bytes:
 
 
 def _copy_files(source: Path, destination: Path) -> None:
-    """Unlike `shutil.copytree`, this does not make the copy of a read-only model read-only."""
+    """Unlike `shutil.copytree`, this does not make the copy of a read-only model read-only.
+
+    Others get no access that they lacked.
+    """
     for folder, _, names in os.walk(source, onerror=_raise, followlinks=True):
         copy = destination / Path(folder).relative_to(source)
         copy.mkdir(exist_ok=True)
+        _restrict(copy, like=Path(folder))
         for name in names:
             if copy != destination or name not in _NOT_COPIED:
                 shutil.copyfile(Path(folder, name), copy / name)
+                _restrict(copy / name, like=Path(folder, name))
+
+
+def _restrict(copy: Path, like: Path) -> None:
+    mode = stat.S_IMODE(copy.stat().st_mode)
+    if closed := mode & ~like.stat().st_mode & (stat.S_IRWXG | stat.S_IRWXO):
+        copy.chmod(mode & ~closed)
 
 
 def _raise(error: OSError) -> None:

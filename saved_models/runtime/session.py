@@ -34,7 +34,7 @@ class SessionEngine(Engine):
     """Its memory is freed by `close`, or when the last request lets go of it.
 
     With `batching`, concurrent calls share a run unless the model says that their rows may
-    influence each other. `trust_unmarked` is as in `row_facts.read`.
+    influence each other. `trust_unmarked` makes the model `trusted`, as in `row_facts.read`.
     """
 
     def __init__(
@@ -56,7 +56,7 @@ class SessionEngine(Engine):
                 for name, definition in self.definitions.items()
                 if _is_dense(definition)
             }
-            reasons = row_facts.read(meta_graph, trust_unmarked=trust_unmarked)
+            reasons = row_facts.read(meta_graph, trusted=path if trust_unmarked else None)
             for name, signature in self.signatures.items():
                 if batching and signature.has_rows and not reasons.get(name):
                     signature.batched = BatchedRunner(signature.alone, graph_def, batching)

@@ -19,6 +19,7 @@ class SignatureMetadata:
     outputs: list[str]
     stateful: bool
     largest_error: float | None  # None if no output was compared
+    seen_to_mix_rows: bool = False  # on samples, by a release that had no proof
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,9 +63,10 @@ def read_metadata(path: StrPath) -> Metadata | None:
 
 
 def _from_format_1(fields: dict[str, Any]) -> dict[str, Any]:
-    """Its `rows_independent` came from samples, and is dropped."""
+    """Its `rows_independent` came from samples, so it counts only where it is False."""
     warnings = []
     for name, facts in fields["signatures"].items():
+        facts["seen_to_mix_rows"] = not facts["rows_independent"]
         warnings += [sensitive_warning(name, output) for output in facts["sensitive_outputs"]]
         if facts["largest_error"] is None:
             warnings.append(
@@ -89,4 +91,5 @@ def write_metadata(path: Path, metadata: Metadata) -> None:
 
 def _from_fields[T: (Metadata, SignatureMetadata)](cls: type[T], fields: dict[str, Any]) -> T:
     """Ignores unknown fields, so that later releases can add some within one format version."""
-    return cls(**{field.name: fields[field.name] for field in dataclasses.fields(cls)})
+    known = {field.name for field in dataclasses.fields(cls)}
+    return cls(**{name: value for name, value in fields.items() if name in known})

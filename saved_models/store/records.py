@@ -6,12 +6,13 @@ from pathlib import Path
 
 import numpy as np
 import tensorflow as tf
-from google.protobuf import message, wrappers_pb2
+from google.protobuf import empty_pb2, message, unknown_fields, wrappers_pb2
 from tensorflow.core.framework import tensor_pb2
 
 from jax2tf._base.errors import ModelError
 from jax2tf._base.types import NamedArrays, StrPath
 
+from .folder import DRY_RUN_PREFIX
 from .tensors import Tensor, to_array
 
 EXAMPLES_FILE = "assets.extra/jax2tf_examples"
@@ -106,14 +107,44 @@ def write_warmup(path: Path, requests: Iterable[tuple[str, NamedArrays]]) -> Non
     _write_records(path / WARMUP_FILE, logs[:MAX_WARMUP_RECORDS])
 
 
+def has_own_warmup(path: Path) -> bool:
+    """Whether each warm-up request is a stored example, as `write_warmup` encodes it.
+
+    For a batch bucket, the example's rows are cut or added to.
+    """
+
+    def begins_alike(one: np.ndarray, other: np.ndarray) -> bool:
+        rows = (slice(min(len(one), len(other))),) if one.ndim and other.ndim else ()
+        return _serialize(one[*rows, ...]) == _serialize(other[*rows, ...])
+
+    def is_own(log: bytes) -> bool:
+        request = _values(_values(log, 6)[0], 1)[0]
+        signature = _values(_values(request, 1)[0], 3)[0].decode()
+        inputs = {_values(x, 1)[0].decode(): _parse(_values(x, 2)[0]) for x in _values(request, 2)}
+        return log == _prediction_log(signature, inputs) and any(
+            all(begins_alike(inputs[name], array) for name, array in example.items())
+            for example in examples[signature.removeprefix(DRY_RUN_PREFIX)]
+        )
+
+    try:
+        examples = example_inputs(path)
+        return all(is_own(log.numpy()) for log in tf.data.TFRecordDataset(str(path / WARMUP_FILE)))
+    except ModelError, tf.errors.OpError, message.DecodeError, LookupError, ValueError, TypeError:
+        return False
+
+
 def write_batching_parameters(path: Path, buckets: Sequence[int]) -> None:
+    (path / BATCHING_FILE).write_text(batching_parameters(buckets))
+
+
+def batching_parameters(buckets: Sequence[int]) -> str:
     lines = [
         f"max_batch_size {{ value: {buckets[-1]} }}",
         "batch_timeout_micros { value: 1000 }",
         "max_enqueued_batches { value: 1000 }",
         *(f"allowed_batch_sizes: {size}" for size in buckets),
     ]
-    (path / BATCHING_FILE).write_text("\n".join(lines) + "\n")
+    return "\n".join(lines) + "\n"
 
 
 def _decode(record: bytes) -> Case:
@@ -123,9 +154,7 @@ def _decode(record: bytes) -> Case:
     for key in sorted(features):
         field, _, name = key.partition("/")
         if field in _ARRAY_FIELDS:
-            serialized = features[key].bytes_list.value[0]
-            dtype = tf.as_dtype(tensor_pb2.TensorProto.FromString(serialized).dtype)
-            getattr(case, field)[name] = to_array(tf.io.parse_tensor(serialized, dtype))
+            getattr(case, field)[name] = _parse(features[key].bytes_list.value[0])
         elif field == "changes":
             case.changes[name] = features[key].int64_list.value[0]
         elif field == "from_nan":
@@ -141,6 +170,11 @@ def _serialize(array: np.ndarray) -> bytes:
     return tf.make_tensor_proto(array).SerializeToString()
 
 
+def _parse(serialized: bytes) -> np.ndarray:
+    dtype = tf.as_dtype(tensor_pb2.TensorProto.FromString(serialized).dtype)
+    return to_array(tf.io.parse_tensor(serialized, dtype))
+
+
 def _prediction_log(signature: str, inputs: NamedArrays) -> bytes:
     # Encoded by field number, since the package with these messages is an optional extra.
     request = _field(1, _field(3, signature.encode()))  # model_spec.signature_name
@@ -153,6 +187,12 @@ def _field(number: int, payload: bytes) -> bytes:
     """A length-delimited protobuf field: BytesValue's encoding, under another tag."""
     encoded = wrappers_pb2.BytesValue(value=payload).SerializeToString()
     return bytes([number << 3 | 2]) + encoded[1:]
+
+
+def _values(encoded: bytes, number: int) -> list[bytes]:
+    """Undoes `_field`, for each field of this number."""
+    fields = unknown_fields.UnknownFieldSet(empty_pb2.Empty.FromString(encoded))
+    return [field.data for field in fields if field.field_number == number]
 
 
 def _write_records(file: Path, records: Sequence[bytes]) -> None:

@@ -17,7 +17,7 @@ from jax2tf._base.errors import ModelError
 
 from .folder import GRAPH_FILES, check_folder
 from .metadata import METADATA_FILE, read_metadata
-from .records import BATCHING_FILE, EXAMPLES_FILE, WARMUP_FILE
+from .records import BATCHING_FILE, EXAMPLES_FILE, WARMUP_FILE, batching_parameters, has_own_warmup
 
 # Users write TF Serving's two files too, so a model lists the checksums of those that are ours.
 CHECKSUMS_FILE = "assets.extra/jax2tf_checksums"
@@ -82,13 +82,18 @@ def _our_serving_files(folder: Path) -> list[str]:
     if (folder / CHECKSUMS_FILE).exists():
         listed = (folder / CHECKSUMS_FILE).read_text("utf-8", "replace").splitlines()
         return [name for name in present if _checksum_line(folder, name) in listed]
-    if not (folder / METADATA_FILE).exists():
-        return []
-    # A model without checksums has a batching file of ours only if it has buckets.
+    return [name for name in present if _is_as_written(folder, name)]
+
+
+def _is_as_written(folder: Path, name: str) -> bool:
+    """Format 1 has no checksums, but its serving files follow from its examples and its buckets."""
+    if name == WARMUP_FILE:
+        return has_own_warmup(folder)
     with contextlib.suppress(ModelError):
         if (metadata := read_metadata(folder)) and metadata.batch_buckets:
-            return present
-    return [name for name in present if name != BATCHING_FILE]
+            written = batching_parameters(metadata.batch_buckets)
+            return (folder / name).read_bytes() == written.encode()
+    return False
 
 
 def _checksum_line(folder: Path, name: str) -> str:

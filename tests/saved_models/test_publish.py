@@ -25,7 +25,7 @@ from jax2tf.saved_models.retarget import retarget
 from jax2tf.saved_models.store import in_place
 from jax2tf.saved_models.store import publish as _publish
 from jax2tf.saved_models.store.publish import publishing, publishing_file
-from jax2tf.saved_models.store.records import BATCHING_FILE, WARMUP_FILE
+from jax2tf.saved_models.store.records import BATCHING_FILE, WARMUP_FILE, write_warmup
 from jax2tf.saved_models.verify.replay import verify
 from tests.support.saving import ROWS, X, assert_same, floats
 
@@ -337,6 +337,22 @@ def test_a_second_save_does_not_delete_the_users_files(tmp_path):
     with pytest.raises(jax2tf.ModelError, match="warmup_requests' is not as jax2tf wrote it"):
         jax2tf.save(model, jnp.sin, [ROWS])
     assert snapshot(tmp_path) == before
+
+
+def test_the_users_warmup_file_in_a_model_of_format_1_is_kept(tmp_path):
+    model = shutil.copytree(Path(__file__).parent / "stored/format_1/tf", tmp_path / "model")
+    write_warmup(model, [("serving_default", {"x": floats(1, 2)})])
+    own = (model / WARMUP_FILE).read_bytes()
+    assert (publish(model, "new") / WARMUP_FILE).read_bytes() == own
+
+
+def test_a_retargeted_copy_is_as_private_as_its_source(tmp_path):
+    model = shutil.copytree(Path(__file__).parent / "stored/format_2/tf", tmp_path / "model")
+    private = [".", "variables", *FILES]
+    for name in private:
+        (model / name).chmod(0o700)
+    retarget(model, tmp_path / "copy")
+    assert not any((tmp_path / "copy" / name).stat().st_mode & 0o077 for name in private)
 
 
 def test_models_from_elsewhere_leave_only_the_users_files(tmp_path):

@@ -1,5 +1,6 @@
 """Requests share batches, and each gets the answer that it would get alone."""
 
+import json
 import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +12,7 @@ import pytest
 import tensorflow as tf
 
 import jax2tf
+from jax2tf.saved_models.store.metadata import METADATA_FILE
 from tests.support.serving import (
     failure,
     publish,
@@ -164,9 +166,20 @@ def test_the_graph_alone_says_that_rows_mix(tmp_path, copied):
         assert together(client, "", [[1], [3]]) == [(200, {"outputs": [1]})] * 2
 
 
-@pytest.mark.parametrize(("trusted", "status"), [(False, 200), (True, 400)])
-def test_a_model_of_format_1_is_batched_only_on_request(tmp_path, trusted, status):
-    publish(Path(__file__).parents[1] / "stored/format_1/tf", tmp_path / "base", 1)
+@pytest.mark.parametrize(
+    ("trusted", "recorded", "status"),
+    [
+        (False, {}, 200),
+        (True, {}, 400),
+        (True, {"stateful": True}, 200),
+        (True, {"rows_independent": False}, 200),
+    ],
+)
+def test_a_model_of_format_1_is_batched_only_on_request(tmp_path, trusted, recorded, status):
+    model = publish(Path(__file__).parents[1] / "stored/format_1/tf", tmp_path / "base", 1)
+    metadata = json.loads((model / METADATA_FILE).read_text())
+    metadata["signatures"]["serving_default"] |= recorded
+    (model / METADATA_FILE).write_text(json.dumps(metadata))
     (tmp_path / "b").write_text(PADDED)
     flags = {"enable_batching": True, "batching_parameters_file": str(tmp_path / "b")}
     with serving(tmp_path / "base", batch_without_proof=trusted, **flags) as client:
