@@ -35,6 +35,7 @@ jnp.stack([x, y]).sum(0) + jnp.tile(x[:, ::2], (1, 2)) + lax.top_k(y, 4)[0]
 jnp.sin(x.T.reshape(-1)).reshape(4, b).T
 (x.reshape(-1) + jnp.ones(4 * b)).reshape(b, 4)
 jnp.repeat(x, 3, 0).reshape(b, 3, 4).sum(1)
+x + jnp.tile(W[:1], (b, 1))
 jnp.subtract(*jnp.split(jnp.concatenate([x, y]) @ W, 2))
 jnp.asarray(W)[i[:, 0]] + jnp.take_along_axis(x, i, 1) + jax.nn.one_hot(i[:, 1], 4)
 x * x[jnp.arange(b), i[:, 0]][:, None]
@@ -102,6 +103,7 @@ x.T.reshape(b, 4)
 x.reshape((b, 4), order="F") + x.reshape(-1, order="F").reshape(b, 4)
 (x.reshape(-1) + y.T.reshape(-1)).reshape(b, 4)
 jnp.tile(x, (2, 1)).reshape(b, 2, 4).sum(1)
+x + jnp.tile(W[:2], (b, 1)).reshape(2, b, 4)[0]
 lax.reduce_window(x, 0.0, lax.add, (3, 1), (1, 1), "SAME")
 lax.conv(x.T[:, None], W[None, :1, :3], (1,), "SAME")[:, 0].T
 lax.cond(x.sum() > 0, lambda: x, lambda: y)
@@ -221,6 +223,8 @@ def test_inputs_that_are_not_rows():
     by_table = lambda x, table: x + table.sum(0)
     assert "led by the batch" in mixing(by_table, ROWS, table, polymorphic_shapes=["b, _", "n, _"])
     assert "'batch <= 8'" in mixing(jnp.sin, ROWS, polymorphic_constraints=["batch <= 8"])
+    assert "'batch >= 2'" in mixing(jnp.sin, ROWS, polymorphic_constraints=["batch >= 2"])
+    assert mixing(jnp.sin, ROWS, polymorphic_constraints=["batch >= 1"]) is None
 
 
 def test_a_merged_length_may_be_open():
@@ -300,6 +304,8 @@ tf.strings.to_hash_bucket_fast(tf.strings.substr(tf.strings.regex_replace(text, 
 TABLE.lookup(tf.strings.split(text)).to_tensor(shape=[None, 4])
 TABLE.lookup(tf.strings.split(text, " ").to_tensor("", shape=[None, 4]))
 tf.strings.unicode_decode(text, "UTF-8").to_tensor(shape=[None, 4])
+TABLE.lookup(tf.strings.split(text)[:, :2].to_tensor(shape=[None, 3]))
+x + tf.repeat(W[:1], tf.shape(x)[0], 0)
 tf.io.decode_raw(text, tf.uint8, fixed_length=4)
 tf.map_fn(lambda f: tf.image.resize(tf.io.decode_png(f, 3), [2, 2]), files, "float32")
 imagenet.decode(files)
@@ -340,7 +346,11 @@ tf.function(lambda v: v - tf.reduce_mean(v, 0))(x)
 tf.scan(tf.add, x)
 tf.map_fn(lambda row: row + x[0], x)
 tf.map_fn(lambda row: row + tf.random.normal([]), x)
+tf.repeat(W[:2], tf.shape(x)[0], 0)[::2]
 tf.unique(text)[1]
+TABLE.lookup(tf.strings.split(text)[:, :2].to_tensor())
+TABLE.lookup(tf.strings.split(text)[:, : tf.shape(text)[0]].to_tensor(shape=[None, 3]))
+TABLE.lookup(tf.strings.split(text)[:2].to_tensor(shape=[None, 3]))
 TABLE.lookup(tf.strings.split(text).to_tensor())
 TABLE.lookup(tf.strings.split(text)).to_tensor(shape=[2, 4])
 tf.strings.unicode_decode(text, "UTF-8").to_tensor()
@@ -385,11 +395,6 @@ def test_a_stage_that_fixes_the_batch_size():
     )
 
 
-def test_a_table_that_a_stage_fills_joins_the_rows():
-    seen = tf.lookup.experimental.MutableHashTable(tf.string, tf.int32, 0)
-
-    def remember(text):
-        seen.insert(text, tf.strings.length(text))
-        return tf.ensure_shape(seen.lookup(tf.strings.lower(text)), [None])
-
-    assert "state" in mixing(jnp.sin, tf.TensorSpec([None], tf.string), preprocess=remember)
+def test_a_stage_that_advances_an_iterator_joins_the_rows():
+    steps = iter(tf.data.Dataset.from_tensors(1.0).repeat())
+    assert "state" in mixing(jnp.sin, ROWS, preprocess=lambda x: x + steps.get_next())

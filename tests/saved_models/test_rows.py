@@ -53,6 +53,12 @@ def test_a_batch_is_padded_to_the_next_bucket_or_multiple():
     for rows in (0, 1, 2, 3, 8, 9, 17):
         assert_same(run([tf.constant(floats(rows, 4))]), floats(rows, 4))
     assert seen == [0, 2, 2, 8, 8, 16, 24]
+    x = tf.constant(X)
+    with tf.GradientTape() as tape:
+        tape.watch(x)
+        y = run([x])
+    slope = tape.gradient(y, x)
+    assert isinstance(slope, tf.Tensor) and (slope.numpy() == 1).all()
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """What can be known of a value: it is the same for all rows, holds them apart, or may mix them."""
 
 import dataclasses
+import os
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -51,6 +52,11 @@ class Rules[R](dict[str, R]):
             return rule
 
         return register
+
+
+def short(source: str) -> str:
+    """A reason is stored in the model, so it names a file without the author's folders."""
+    return os.path.basename(source)
 
 
 def first_mixed(facts: Iterable[Fact]) -> Mixed | None:

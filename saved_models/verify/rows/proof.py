@@ -47,8 +47,9 @@ def mixing_in_program(function: TracedSignature) -> str | None:
         return "it changes its state on each call"
     if traced.tf_state and traced.tf_state.random:
         return "call_tf draws new random numbers on each call"
-    for text, _, _ in explicit_constraints(batch.scope):
-        if str(batch) in re.findall(r"\w+", text):
+    for text, difference, is_equality in explicit_constraints(batch.scope):
+        only_rules_out_empty = not is_equality and difference - batch in (0, -1)
+        if str(batch) in re.findall(r"\w+", text) and not only_rules_out_empty:
             return f"the constraint '{text}' limits the size of a batch"
 
     facts: list[Fact] = [Rows(0) if name in batched else SHARED for name in function.inputs]
@@ -97,7 +98,10 @@ def padded(
         size = tf.reduce_min(tf.where(sizes >= rows, sizes, multiple))
         # Copies of a real row, since zeros may be outside the function's domain.
         indices = tf.minimum(tf.range(size), rows - 1)
-        filled = [tf.gather(x, indices) if i in batched else x for i, x in enumerate(operands)]
+        filled = list(operands)
+        for index in batched:
+            # The slice takes all rows. Its gradient is a tensor, where a gather's is IndexedSlices.
+            filled[index] = tf.gather(operands[index][:rows], indices)
         return [result[:rows] for result in run(filled)]
 
     return run_padded

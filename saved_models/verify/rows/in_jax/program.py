@@ -25,6 +25,7 @@ from ..facts import (
     first_mixed,
     moved,
     settled,
+    short,
     unless_mixed,
 )
 from ..in_tf import graph as tf_graph
@@ -44,7 +45,7 @@ def follow(jaxpr: core.Jaxpr, facts: Sequence[Fact], batch_size: Any) -> list[Fa
 
 
 def _mixed(node: Node, problem: str) -> Mixed:
-    return Mixed(lambda: f"{node.op} at {source_line(*node.site.equations)} {problem}")
+    return Mixed(lambda: f"{node.op} at {short(source_line(*node.site.equations))} {problem}")
 
 
 class _Proof:
@@ -91,6 +92,8 @@ class _Proof:
 
     def _primitive(self, node: Node, facts: list[Fact]) -> Fact:
         batch = self._batch
+        if node.op == "tile" and facts == [SHARED]:
+            return self._tiled(node)
         if batch.is_in([value for name, value in node.params.items() if name not in _SHAPES]):
             return _mixed(node, READS_SIZE)
         if node.op in _FIRST_START and isinstance(facts[0], Rows):
@@ -134,6 +137,14 @@ class _Proof:
         if is_numbering and row_numbers.holds_any_row_number(node.output):
             return row_numbers.RowNumbers(mixed.explain, axis)
         return mixed
+
+    def _tiled(self, node: Node) -> Fact:
+        """Repeating an axis of size 1 is a broadcast."""
+        axes = self._batch.axes(node.output)
+        if not axes:
+            return SHARED
+        is_broadcast = node.inputs[0].shape[axes[0]] == 1
+        return Rows(axes[0], None) if is_broadcast else _mixed(node, READS_POSITION)
 
     def _cond(self, node: Node, index: Fact) -> list[Fact]:
         if mixed := first_mixed([index]):

@@ -19,10 +19,10 @@ from ..facts import (
     settled,
     unless_mixed,
 )
-from . import axes, map_fn, ragged, sizes
+from . import axes, map_fn, ragged, ragged_slices, sizes
 from .step import Step
 
-_SPECIAL_RULES = (sizes.RULES, ragged.RULES, map_fn.RULES)
+_SPECIAL_RULES = (sizes.RULES, ragged.RULES, ragged_slices.RULES, map_fn.RULES)
 _READS = ("ReadVariableOp", "ResourceGather", "ResourceGatherNd", "ReadFile")
 _WITHOUT_INFLUENCE = ("Assert", "PrintV2")
 

@@ -41,6 +41,24 @@ def _cast(step: Step) -> Fact | None:
     return step.facts[0] if is_exact and isinstance(step.facts[0], BatchSize) else None
 
 
+@RULES.add("Mul")
+def _times_one(step: Step) -> Fact | None:
+    for size, other in ((0, 1), (1, 0)):
+        is_one = step.facts[other] == SHARED and step.constant(other) == 1
+        if is_one and isinstance(step.facts[size], BatchSize):
+            return step.facts[size]
+    return None
+
+
+@RULES.add("Minimum")
+def _absorbed(step: Step) -> Fact | None:
+    """`min(n, max(n, anything))` is `n`."""
+    size, bound = step.op.inputs
+    is_absorbed = bound.op.type == "Maximum" and bound.op.inputs[0] is size
+    is_size = isinstance(step.facts[0], BatchSize) and step.op.outputs[0].shape.rank == 0
+    return step.facts[0] if is_absorbed and is_size else None
+
+
 @RULES.add("StridedSlice")
 def _entries(step: Step) -> Fact | None:
     sizes, op = step.facts[0], step.op
@@ -126,6 +144,8 @@ def _reshape(step: Step) -> Fact | None:
     """Rows stay apart if as much precedes their axis as before, and each fills whole entries."""
     rows, target = step.facts
     before, after = step.op.inputs[0].shape, step.op.outputs[0].shape
+    if isinstance(rows, BatchSize) and before.rank == after.rank == 0:
+        return rows
     if not isinstance(rows, Rows):
         return None
     axis, run = _index(target), 1

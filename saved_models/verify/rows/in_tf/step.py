@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from ..facts import COMBINES, Fact, Mixed
+from ..facts import COMBINES, Fact, Mixed, short
 from .constants import known_entries
 
 _NOT_THE_USERS = (sysconfig.get_path("purelib"), str(Path(__file__).parents[3]), "<frozen")
@@ -65,5 +65,5 @@ def _source_line(op: tf.Operation) -> str:
     for frame in reversed(list(op.traceback or ())):
         name = frame.filename
         if not name.startswith(_NOT_THE_USERS) and "__autograph_generated" not in name:
-            return f" at {name}:{frame.lineno}"
+            return f" at {short(name)}:{frame.lineno}"
     return ""
