@@ -23,7 +23,7 @@ from ..store.folder import brief
 from ..store.metadata import sensitive_warning
 from ..store.records import Case
 from ..store.tensors import to_array
-from . import compare, examples, rounding
+from . import compare, examples, hidden_nan, rounding
 from .deadline import Deadline
 from .precision import RANDOM, output_tolerances
 
@@ -127,6 +127,27 @@ class Reference:
         self._requests = list(requests)
         self._nudged: list[list[NamedArrays]] = []
         self._cases = list(map(self._case, self._requests, self._answers(None)))
+        for function in self._functions:
+            self._mark_hidden_nan(function)
+
+    def _mark_hidden_nan(self, function: TracedSignature) -> None:
+        """Looks behind the outputs that may hide NaN, until a request has numbers there."""
+        own = [case for case in self._cases if case.signature == function.name]
+        suspects = [
+            name
+            for name in function.outputs
+            if all(hidden_nan.may_hide(case.expected[name]) for case in own)
+        ]
+        for case in own:
+            if not suspects:
+                return
+            with self._running():
+                operands = self._operands(function, case.inputs)
+                traced = self._program(function, operands).traced
+                with function.dtypes():
+                    args = _arguments(traced, operands, {})
+                    found = hidden_nan.outputs(function, traced, args)
+            case.from_nan = suspects = [name for name in suspects if name in found]
 
     def _case(self, request: Request, expected: NamedArrays) -> Case:
         function, inputs = request
@@ -164,8 +185,9 @@ class Reference:
             if (signature, name) not in free:
                 raise VerificationError(
                     f"output '{name}' of signature '{signature}' cannot be checked, since JAX "
-                    "gives only NaN or infinities for it. Pass examples for which it gives "
-                    f"numbers, or leave it unchecked with tolerance={{'{name}': math.inf}}."
+                    "gives only NaN or infinities for it, or for what it is computed from. Pass "
+                    "examples for which it gives numbers, or leave it unchecked with "
+                    f"tolerance={{'{name}': math.inf}}."
                 )
 
     def _refuse_if_ambiguous(self, function: TracedSignature) -> None:
@@ -177,17 +199,20 @@ class Reference:
                     self._program(function, self._operands(*request), the_other_way=True)
         except Exception:  # it runs only one way
             return
+        if not all(map(self._is_same_either_way, requests)):
+            raise ConversionError(
+                f"the module of signature '{function.name}' runs both on the whole input and on "
+                "each row of it, with different results. Say which you mean: pass "
+                "`lambda x: model(x)` for the whole input, or `jax.vmap(model)` for each row."
+            )
+
+    def _is_same_either_way(self, request: Request) -> bool:
         with self._running():
-            chosen, other = (self._answer(*requests[-1], {}, None, way) for way in (False, True))
-        case = self._case(requests[-1], chosen)
-        with contextlib.suppress(VerificationError):  # another shape
-            if not compare.differing(case, other):
-                return
-        raise ConversionError(
-            f"the module of signature '{function.name}' runs both on the whole input and on each "
-            "row of it, with different results. Say which you mean: pass `lambda x: model(x)` "
-            "for the whole input, or `jax.vmap(model)` for each row."
-        )
+            chosen, other = (self._answer(*request, {}, None, way) for way in (False, True))
+        try:
+            return not compare.differing(self._case(request, chosen), other)
+        except VerificationError:  # another shape
+            return False
 
     @contextlib.contextmanager
     def _running(self) -> Iterator[None]:
@@ -220,9 +245,7 @@ class Reference:
         operands = self._operands(function, inputs)
         traced, run, rough = self._program(function, operands, the_other_way)
         with function.dtypes():
-            args = [*(state.get(p.key, p.value) for p in traced.parameters), *operands]
-            if traced.tf_state:
-                args += map(to_array, traced.tf_state.read())
+            args = _arguments(traced, operands, state)
             if rng is not None:
                 args = [rounding.nudged(arg, self._nudge(function), rng) for arg in args]
                 run = functools.partial(rough, rng.uniform(0, 100))
@@ -278,10 +301,21 @@ class Reference:
             raise VerificationError(message) from error
 
 
+def _arguments(
+    traced: TracedModel, operands: Sequence[np.ndarray], state: Mapping[Hashable, np.ndarray]
+) -> list[np.ndarray]:
+    args = [*(state.get(p.key, p.value) for p in traced.parameters), *operands]
+    if traced.tf_state:
+        args += map(to_array, traced.tf_state.read())
+    return args
+
+
 def _numbers(case: Case, name: str) -> float:
-    """The share of an output's elements that are finite."""
+    """The share of an output's elements that are finite, and do not stand for NaN."""
     array = case.expected.get(name, np.empty(0))
-    return float(np.isfinite(array).mean()) if array.size and array.dtype != object else 0.0
+    if not array.size or name in case.from_nan:
+        return 0.0
+    return float(np.isfinite(array).mean()) if compare.is_inexact(array.dtype) else 1.0
 
 
 def _accepted_errors(

@@ -221,12 +221,13 @@ def test_equinox_weights_are_found_through_transformations(tmp_path):
         (eqx.nn.Sequential([eqx.nn.Lambda(lambda x: x - x.mean(0))]), [3, 4]),
         (eqx.nn.Lambda(lambda x: x.mean(1)), [None, 3, 4]),
         (eqx.nn.Lambda(lambda x: x / len(x)), [None, 4]),
+        (eqx.nn.Lambda(lambda x: x / jnp.linalg.norm(x)), [None, 4]),  # the same for one row
     ],
 )
 def test_equinox_module_that_runs_both_ways_needs_a_choice(tmp_path, module, shape):
     spec, x = tf.TensorSpec(shape), floats(*(size or 3 for size in shape))
     with pytest.raises(jax2tf.ConversionError, match=r"runs both .* `jax.vmap\(model\)`"):
-        jax2tf.save(tmp_path, module, [spec])
+        jax2tf.save(tmp_path, module, [spec], examples=[x] if shape == [None, 4] else None)
     assert_same(reloaded(tmp_path, jax.vmap(module), [spec])(x), jax.vmap(module)(x))
     assert_same(reloaded(tmp_path, lambda x: module(x), [x])(x), module(x))
 

@@ -104,6 +104,23 @@ def test_nan_on_both_sides_verifies_nothing(tmp_path, wrong, around):
     assert not jax2tf.save(tmp_path, lambda x: around(jnp.log, x), [ROWS]).warnings
 
 
+@pytest.mark.parametrize(
+    ("hide", "postprocess"),
+    [
+        (lambda y: y.argmax(1), None),
+        (jax.jit(lambda y: jnp.where(y > 0, 1.0, 2.0)), None),
+        (lambda y: y, lambda y: tf.as_string(tf.argmax(y, 1))),
+    ],
+)
+def test_what_is_computed_from_nan_verifies_nothing(tmp_path, wrong, hide, postprocess):
+    log = wrong(jnp.log, lambda x: -tf.math.log(x))
+    save = lambda fn, **options: jax2tf.save(tmp_path, fn, [X], postprocess=postprocess, **options)
+    with pytest.raises(jax2tf.VerificationError, match="differs from JAX"):
+        save(lambda x: hide(log(x - 5)), backend="tf")
+    with pytest.raises(jax2tf.VerificationError, match="what it is computed from"):
+        save(lambda x: hide(jnp.log(x - 5)), examples=[X])
+
+
 def test_an_output_without_numbers_is_refused_or_named(tmp_path):
     fn = lambda x: {"none": jnp.log(-1 - x**2), "some": jnp.log(x * np.float32([1, -1, 1, 1]))}
     with pytest.raises(jax2tf.VerificationError, match=r"'none' .* only NaN.* Pass examples"):
