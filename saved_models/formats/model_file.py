@@ -69,7 +69,7 @@ def publishing_model(
     """Traces the signature. What the block writes last replaces `path`, if the block succeeds."""
     with publishing_file(path) as draft:
         function = TracedSignature(DEFAULT_SIGNATURE, signature)
-        _check_portable(function, runtime)
+        check_portable(function, runtime)
         try:
             yield ModelFile(Path(path), draft, runtime, function, Reference([function], tolerance))
         except EngineError as error:
@@ -110,7 +110,7 @@ def _described(specs: Mapping[str, tf.TensorSpec]) -> dict[str, Tensor]:
     return {name: Tensor(spec.dtype.name, tuple(spec.shape)) for name, spec in specs.items()}
 
 
-def _check_portable(function: TracedSignature, runtime: str) -> None:
+def check_portable(function: TracedSignature, runtime: str) -> None:
     if function.traced.written:
         raise ConversionError(
             f"each call changes '{function.traced.written[0].name}', but {runtime} files "

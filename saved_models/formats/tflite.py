@@ -16,10 +16,12 @@ from jax2tf._base.sizes import Sizes
 from jax2tf._base.types import PyTree, StrPath
 from jax2tf._compat.jax.jaxprs import source_line
 from jax2tf._compat.tensorflow.lite import ConverterError, keep_infinities
-from jax2tf.primitives.ir import profiles
+from jax2tf.primitives.ir import profiles, sweep
+from jax2tf.primitives.passes.lite.sum_of_squares import hide_normalization
 from jax2tf.primitives.program import Program, Weight
 
 from ..capture.signature import Signature
+from ..capture.traced_signature import TracedSignature
 from ..runtime.engine import EngineError
 from ..runtime.litert import LiteRtEngine
 from ..store.folder import brief
@@ -106,20 +108,27 @@ def save_tflite(
     return report
 
 
+def lite_program(function: TracedSignature) -> Program:
+    """The signature's JAX program for TFLite, with all of its weights frozen."""
+    parameters = function.traced.parameters
+    frozen = {i: Weight(p.name, p.value, p.key) for i, p in enumerate(parameters)}
+    with function.dtypes():
+        program = Program(function.traced.jaxpr, profiles.LITE, frozen=frozen)
+        sweep(program.graph, [hide_normalization])
+    if (size := sum(weight.value.nbytes for weight in program.weights)) >= _MAX_BYTES:
+        raise ConversionError(
+            f"the weights take {size / 2**30:.1f} GiB, but TFLite's converter holds 2 GiB."
+        )
+    return program
+
+
 class _Graph:
     """The model as a TensorFlow function, with its weights as constants."""
 
     def __init__(self, file: ModelFile) -> None:
         self._file, function = file, file.function
-        parameters = function.traced.parameters
-        frozen = {i: Weight(p.name, p.value, p.key) for i, p in enumerate(parameters)}
-        with function.dtypes():
-            program = Program(function.traced.jaxpr, profiles.LITE, frozen=frozen)
+        program = lite_program(function)
         self._sites = _number_nodes(program)
-        if (size := sum(weight.value.nbytes for weight in program.weights)) >= _MAX_BYTES:
-            raise ConversionError(
-                f"the weights take {size / 2**30:.1f} GiB, but TFLite's converter holds 2 GiB."
-            )
 
         @tf.function(autograph=False)
         def serve(*tensors: tf.Tensor) -> dict[str, tf.Tensor]:
@@ -133,7 +142,7 @@ class _Graph:
 
     def write(self, quantize: str | None, reduction: Reduction | None) -> FileReport:
         content = self._convert(quantize)
-        operators = list(_operators(content))
+        operators = list(read_operators(content))
         missing = collections.defaultdict[str, str](str)
         for op in operators:
             if op.is_custom:
@@ -210,7 +219,7 @@ class _Operator:
     output: str
 
 
-def _operators(content: bytes) -> Iterator[_Operator]:
+def read_operators(content: bytes) -> Iterator[_Operator]:
     schema = import_extra("ai_edge_litert.schema_py_generated", "tflite")
     builtins = {code: name for name, code in vars(schema.BuiltinOperator).items() if name.isupper()}
     model = schema.Model.GetRootAs(content)

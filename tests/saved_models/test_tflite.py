@@ -245,3 +245,11 @@ def test_bad_arguments(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "ai_edge_litert", None)
     with pytest.raises(ImportError, match="'tflite' extra"):
         save(tmp_path / "m.tflite")
+
+
+def test_a_normalization_keeps_its_own_epsilon(tmp_path):
+    fn = lambda x: {"y": x / jnp.maximum(jnp.linalg.norm(x, axis=-1, keepdims=True), 1e-12)}
+    jax2tf.save_tflite(tmp_path / "model", fn, [tf.TensorSpec([1, 4])])
+    short = np.float32([[1e-8, 0, 2e-8, 0]])
+    run = Interpreter(str(tmp_path / "model")).get_signature_runner()
+    np.testing.assert_allclose(run(x=short)["y"], jax.jit(fn)(short)["y"], 1e-5)
