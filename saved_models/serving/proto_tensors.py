@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 import numpy as np
 import tensorflow as tf
+from google.protobuf.wrappers_pb2 import BytesValue
 from tensorflow.core.framework.tensor_pb2 import TensorProto
 
 from jax2tf._base.types import NamedArrays
@@ -19,14 +20,18 @@ _FIELDS: dict[tf.DType, tuple[str, type | None]] = {
     tf.float64: ("double_val", None),
     tf.float16: ("half_val", np.uint16),
     tf.bfloat16: ("half_val", np.uint16),
-    tf.complex64: ("scomplex_val", np.float32),
-    tf.complex128: ("dcomplex_val", np.float64),
+    tf.complex64: ("scomplex_val", None),
+    tf.complex128: ("dcomplex_val", None),
     tf.int64: ("int64_val", None),
     tf.uint32: ("uint32_val", None),
     tf.uint64: ("uint64_val", None),
     tf.bool: ("bool_val", None),
     tf.string: ("string_val", None),
     **dict.fromkeys([tf.int8, tf.int16, tf.int32, tf.uint8, tf.uint16], ("int_val", None)),
+}
+_PACKED_TAGS = {
+    field: bytes([TensorProto.DESCRIPTOR.fields_by_name[field].number << 3 | 2])
+    for field in ("float_val", "double_val", "scomplex_val", "dcomplex_val")
 }
 _BYTES_PER_STRING = 24
 
@@ -80,6 +85,11 @@ def encode(array: np.ndarray, proto: TensorProto, as_content: bool) -> None:
     for size in array.shape:
         proto.tensor_shape.dim.add(size=size)
     field, seen_as = _FIELDS[dtype]
+    if field in _PACKED_TAGS:
+        # On the wire such a field is the array's own bytes, which spares a Python float for each.
+        packed = BytesValue(value=array.tobytes()).SerializeToString()
+        proto.MergeFromString(packed and _PACKED_TAGS[field] + packed[1:])
+        return
     values = array.ravel()
     getattr(proto, field).extend((values.view(seen_as) if seen_as else values).tolist())
 
