@@ -10,11 +10,14 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
+from .cost import size_per_example
 from .evaluate import bind
 from .graph import Graph, Node, Value, trace
 
 type Arrays = list[jax.Array]
 type Body = Callable[..., Arrays]
+
+_LONG_ROW = 256  # elements
 
 
 def _layer_norm(x: jax.Array, scale: jax.Array, offset: jax.Array, *, epsilon: float) -> jax.Array:
@@ -103,8 +106,15 @@ def _while(test: Body, step: Body, initial: Arrays) -> Arrays:
 
 def _scan(body: Body, operands: Arrays, *, carried: int, length: Any, reverse: bool) -> Arrays:
     def step(state: Arrays, rows: Arrays) -> tuple[Arrays, Arrays]:
+        # A loop that finds its row by itself is not vectorized.
+        rows = [lax.optimization_barrier(x) if _is_long(x) else x for x in rows]
         results = body(*state, *rows)
         return results[:carried], results[carried:]
 
     final, stacks = lax.scan(step, operands[:carried], operands[carried:], length, reverse)
     return [*final, *stacks]
+
+
+def _is_long(row: jax.Array) -> bool:
+    """A short one gets no barrier, which would keep a small loop from becoming one kernel."""
+    return size_per_example(row.shape) >= _LONG_ROW

@@ -33,7 +33,7 @@ from .layout import (
 from .lite import builtin_activations, division
 from .loops import batch_steps, cache_layout, hoist, update_in_place
 from .weights import bfloat16, fold_affine
-from .xla import matrix_vector, windows, winograd
+from .xla import matrix_vector, transposed_convolution, windows, winograd
 
 
 class Pass(NamedTuple):
@@ -185,6 +185,7 @@ XLA = Pipeline(
                 windows.depthwise,
                 windows.pool,
                 winograd.convolution,
+                transposed_convolution.by_phases,
                 matrix_vector.product,
             ),
         ),

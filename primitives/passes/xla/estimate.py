@@ -85,11 +85,16 @@ class _Estimate:
                 return terms * _DEPTHWISE_MULTIPLY_ADD * (10 if is_xla else 1)
             # XLA multiplies the zeros that a transposed convolution puts between its inputs too.
             return terms * _MULTIPLY_ADD / (1 if is_xla else math.prod(params["lhs_dilation"]))
+        if node.op == "xla.phases":
+            x, kernel = node.inputs
+            return self._size(*x.shape[:-1]) * self._elements(kernel) * _MULTIPLY_ADD
         if node.op in ("xla.depthwise", "xla.winograd"):
             terms = results * self._size(*node.inputs[1].shape[:-1])
             if node.op == "xla.depthwise":
                 return terms * _DEPTHWISE_MULTIPLY_ADD
-            is_tiled = self._size(*node.output.shape[:-1]) >= 4 * winograd.MIN_TILES
+            is_tiled = self._size(*node.output.shape[:-1]) >= 4 * winograd.fewest_tiles(
+                node.inputs[1]
+            )
             return terms * _MULTIPLY_ADD * (0.7 if is_tiled else 1)
         return None
 

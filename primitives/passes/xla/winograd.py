@@ -6,8 +6,8 @@ Along one axis, two outputs come from four inputs d and three taps g by four pro
     y = m0 + m1 + m2,  m1 - m2 - m3
 
 Each output reads only the inputs under its own window, so rounding stays local. Larger tiles lose
-that. The terms that cancel would turn an infinity into NaN, so an image with a value near the
-limit of float32 takes the ordinary convolution. The kernel is transformed on each call, since the
+that. The terms that cancel would turn an infinity into NaN, so an image with one, or with
+huge values, takes the ordinary convolution. The kernel is transformed on each call, since the
 plain ops read the same weights.
 """
 
@@ -23,8 +23,13 @@ from ...ir import Editor, Node, Value, is_static, matches
 from ...ir.evaluate import bind
 from ..layout.channels_last import is_channels_last
 
-MIN_CHANNELS = 64  # with fewer, the transforms take longer than the products that they save
-MIN_TILES = 32  # with fewer, the kernel's transform does
+_MIN_CHANNELS = 64  # with fewer, the transforms take longer than the products that they save
+_MIN_TILES = 64  # with fewer, the kernel's transform does
+_MIN_WORK = 2**23  # multiplications in each of the 16 products
+
+
+def fewest_tiles(kernel: Value) -> int:
+    return max(_MIN_TILES, _MIN_WORK // math.prod(kernel.shape[2:]))
 
 
 @matches("conv_general_dilated", dtype="float32")
@@ -37,24 +42,30 @@ def convolution(edit: Editor, node: Node) -> Value | None:
         and kernel.shape[:-2] == (3, 3)
         and steps == {params["feature_group_count"]} == {1}
         and is_static(*x.shape[1:], *kernel.shape)
-        and min(kernel.shape[2:]) >= MIN_CHANNELS
+        and min(kernel.shape[2:]) >= _MIN_CHANNELS
         and min(shape[1:3]) >= 4
         and "HIGHEST" not in str(params["precision"])
     ):
         return None
     tiles = shape[0] * math.prod((size + 1) // 2 for size in shape[1:3])
-    if is_static(tiles) and tiles < MIN_TILES:
+    enough = fewest_tiles(kernel)
+    if is_static(tiles) and tiles < enough:
         return None
 
     def convolve(x: jax.Array, kernel: jax.Array) -> jax.Array:
         def tiled() -> jax.Array:
-            y = _tiled(x, kernel, params["padding"], shape[1:3])
-            return lax.cond(jnp.isfinite(y.sum()), lambda: y, direct)
+            return _tiled(x, kernel, params["padding"], shape[1:3])
 
         def direct() -> jax.Array:
             return bind(node, x, kernel)[0]
 
-        return lax.cond(jnp.asarray(tiles) >= MIN_TILES, tiled, direct)
+        def guarded() -> jax.Array:
+            # If this is finite, no partial result comes near the limit.
+            bound = jnp.sum(x * x) * jnp.sum(kernel * kernel)
+            return lax.cond(jnp.isfinite(bound), tiled, direct)
+
+        # XLA knows the size when it compiles, and keeps one side.
+        return lax.cond(jnp.asarray(tiles) >= enough, guarded, direct)
 
     return edit.fused("xla.winograd", node.inputs, shape, fn=convolve)
 

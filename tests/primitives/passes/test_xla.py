@@ -10,6 +10,7 @@ import tensorflow as tf
 from jax import lax
 
 import jax2tf
+from jax2tf.primitives.passes.xla import winograd
 from jax2tf.primitives.xla_program import faster_on_cpu
 from tests.primitives.passes import test_attention, test_bottlenecks
 from tests.primitives.passes.test_bottlenecks import conv
@@ -19,6 +20,11 @@ from tests.support.optimized import assert_close, check_xla, rand
 CONV = "conv_general_dilated"
 IMAGES = rand(2, 9, 8, 8)
 WIDE_IMAGES, WIDE_KERNEL = rand(2, 9, 10, 64), rand(3, 3, 64, 64) / 24
+
+
+@pytest.fixture(autouse=True)
+def winograd_for_small_images(monkeypatch):
+    monkeypatch.setattr(winograd, "fewest_tiles", lambda kernel: 32)
 
 
 @pytest.mark.parametrize(
@@ -71,7 +77,7 @@ def test_winograd_keeps_an_outlier_to_its_own_window():
 
 @pytest.mark.parametrize(
     ("size", "stride", "padding"),
-    [(2, 2, "VALID"), (3, 2, "SAME"), (4, 2, "SAME"), (2, 3, "VALID")],
+    [(2, 2, "VALID"), (3, 2, "SAME"), (4, 2, "SAME"), (2, 3, "VALID"), (5, 3, [(7, 0), (-1, 6)])],
 )
 def test_a_transposed_convolution(size, stride, padding):
     fn = lambda w, x: lax.conv_transpose(x, w, (stride, stride), padding)
