@@ -18,6 +18,7 @@ from .emit.interpreter import Fallback, Interpreter
 from .ir import Graph, from_jaxpr
 from .ir.profiles import Profile
 from .passes.pipelines import MINIMAL, PIPELINES, optimize
+from .passes.weights import int8
 from .passes.weights.precompute import Weight, fold_weights
 from .xla_program import XlaProgram, is_rewritable
 
@@ -32,10 +33,12 @@ class Program:
         profile: The target, from `ir.profiles`.
         frozen: The arguments that never change, by position. What depends on them alone is
             computed here.
-        precision: "bfloat16" to compute products and convolutions in that type.
+        precision: "bfloat16" to compute products and convolutions in that type, or "int8" to
+            quantize the products with large frozen weights.
 
     Attributes:
         weights: The arrays that the program reads in place of the frozen arguments.
+        is_quantized: Whether any of them is in int8 because of `precision`.
         regions: The equations that had no plain form when the program was last emitted.
     """
 
@@ -54,9 +57,12 @@ class Program:
         graph.frozen = frozenset(given)
         optimize(graph, PIPELINES[profile].shared, precision)
         stored = fold_weights(graph, given)
+        if precision == "int8":
+            stored = int8.quantize(graph, stored)
         graph.inputs = [*stored, *(value for value in graph.inputs if value not in given)]
         graph.frozen = frozenset(stored)
         self.weights = list(stored.values())
+        self.is_quantized = any(value.op == int8.QUANTIZE for value in stored)
         self.regions: list[str] = []
         self._shared = graph.copy()
         optimize(graph, PIPELINES[profile].own)

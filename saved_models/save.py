@@ -45,6 +45,11 @@ _PRECISIONS = {
         "Leave it out, or give the sensitive products precision=jax.lax.Precision.HIGHEST.",
         ruinous_error=0.05,
     ),
+    "int8": Reduction(
+        'precision="int8"',
+        "Leave it out, or give the sensitive products precision=jax.lax.Precision.HIGHEST.",
+        ruinous_error=0.1,
+    ),
 }
 
 
@@ -62,7 +67,7 @@ def save(
     store_examples: bool = False,
     tolerance: Tolerance = None,
     backend: Literal["auto", "tf", "xla", "fastest"] = "auto",
-    precision: Literal["bfloat16"] | None = None,
+    precision: Literal["bfloat16", "int8"] | None = None,
     trainable: bool = False,
     version: Version = None,
     batch_buckets: Sequence[int] | None = None,
@@ -91,7 +96,8 @@ def save(
         the outputs' names. By default it follows from the precision of each output.
       backend: "auto" for plain ops, with XLA only where there are none; "tf" for plain ops alone;
         "xla" for one XlaCallModule; or "fastest", to time "auto" and "xla" and keep the better.
-      precision: "bfloat16" runs matrix products and convolutions in that type.
+      precision: "bfloat16" runs matrix products and convolutions in that type. "int8" stores
+        large matrices in that type, and rounds the rows that they multiply as the model runs.
       trainable: keeps the original weights and JAX's gradient, for fine-tuning in TensorFlow.
       version: a number or "next", to add a version under the TF Serving base path `path`.
       batch_buckets: the batch sizes to warm up and, where XLA runs, to pad each batch to.
@@ -207,8 +213,8 @@ def _candidates(
     """The back ends to try, each with the reason for it if that is known already."""
     if backend not in _BACKENDS:
         raise ValueError(f"backend must be one of {_BACKENDS}, but got {backend!r}.")
-    if settings.precision not in (None, "bfloat16"):
-        raise ValueError(f'precision must be None or "bfloat16", but got {settings.precision!r}.')
+    if settings.precision not in (choices := tuple(_PRECISIONS)):
+        raise ValueError(f"precision must be one of {choices}, but got {settings.precision!r}.")
     is_exported = any(isinstance(s.fn, jax.export.Exported) for s in signatures.values())
     if is_exported and backend == "tf":
         raise ConversionError(

@@ -34,7 +34,9 @@ _PLAIN = (
         ["tf", "xla", "auto", "fastest"],
         "Plain ops, one XLA program, plain ops where they exist, or whichever is timed faster.",
     ),
-    partial(absl.DEFINE_enum, "precision", None, ["bfloat16"], "Trades accuracy for speed."),
+    partial(
+        absl.DEFINE_enum, "precision", None, ["bfloat16", "int8"], "Trades accuracy for speed."
+    ),
     partial(
         absl.DEFINE_string,
         "min_tf_version",

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
+from . import int8
 from .cost import size_per_example
 from .evaluate import bind
 from .graph import Graph, Node, Value, trace
@@ -42,6 +43,7 @@ _FUSED: dict[str, Callable[..., jax.Array]] = {
     "fused.clip": _clip,
     "fused.gelu": lambda x: 0.5 * x * (1 + lax.erf(x * 0.5**0.5)),
     "fused.hard_swish": jax.nn.hard_swish,
+    "fused.int8_dot": int8.product,
     "fused.layer_norm": _layer_norm,
     "fused.leaky_relu": lambda x, *, slope: jax.nn.leaky_relu(x, slope),
     "fused.mean": lambda x, *, axes: x.mean(axes, keepdims=True),

@@ -32,7 +32,7 @@ from .layout import (
 )
 from .lite import builtin_activations, division
 from .loops import batch_steps, cache_layout, hoist, update_in_place
-from .weights import bfloat16, fold_affine
+from .weights import bfloat16, fold_affine, int8
 from .xla import matrix_vector, transposed_convolution, windows, winograd
 
 
@@ -154,6 +154,7 @@ PIPELINES = {
             _MARK_SUMS,
             _GATHER_ROWS,
             Pass("update loop state in place", update_in_place.update_in_place),
+            Pass("widen small int8 weights before loops", int8.widen_before_loops),
             _HOIST,
         ],
     ),

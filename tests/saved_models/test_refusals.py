@@ -90,7 +90,7 @@ SIN = {"fn": jnp.sin, "inputs": [ROWS]}
     ("arguments", "message"),
     [
         ({"backend": "tflite"}, "backend must be one of"),
-        ({"precision": "int8"}, "precision must be"),
+        ({"precision": "int4"}, "precision must be"),
         ({"precision": "bfloat16", "backend": "xla"}, "precision needs plain ops"),
         ({"precision": "bfloat16", "trainable": True}, "precision is for inference"),
         ({"min_tf_version": "2.3"}, "2.15 or newer"),

@@ -29,6 +29,7 @@ XLA = Runtime(25e-6, 0.02e-6, 0.1e-6, 1e-6, 0.1e-9, 0.5e-9)
 
 _MULTIPLY_ADD = 13e-12
 _DEPTHWISE_MULTIPLY_ADD = 130e-12
+_PACKING, _WIDENING = 0.05e-9, 0.1e-9  # for each int8 weight
 _UNKNOWN_STEPS = 20
 # TensorFlow has a library kernel for each of these, where XLA runs a loop of small steps.
 _FACTORIZATIONS = ("cholesky", "eig", "eigh", "lu", "qr", "geqrf", "svd", "triangular_solve")
@@ -77,6 +78,14 @@ class _Estimate:
             if is_xla and node.primitive and matrix_vector.reads_transposed_at_one_row(node):
                 reading *= 8
             return max(time, reading)
+        if node.op == "fused.int8_dot":
+            x, w, _ = node.inputs
+            time = results * self._size(x.shape[1]) * _MULTIPLY_ADD
+            if is_xla:
+                return time + self._elements(w) * _PACKING
+            # Plain ops widen the weights, and make several passes over the rows and the sums.
+            passes = 4 * self._elements(x) + 2 * results
+            return time + self._elements(w) * _WIDENING + passes * PLAIN.fusible_element
         if node.op == "conv_general_dilated":
             kernel, params = node.inputs[1], node.params
             outputs = self._size(kernel.shape[params["dimension_numbers"].rhs_spec[0]])

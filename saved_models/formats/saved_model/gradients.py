@@ -14,6 +14,7 @@ from jax2tf._base.types import Tensors
 from jax2tf._convert import Computation, ComputationOptions
 from jax2tf._xla import Target
 from jax2tf.primitives.ir.graph import Value
+from jax2tf.primitives.passes.weights.int8 import QUANTIZE
 from jax2tf.primitives.program import Weight
 
 from ...capture.traced_signature import TracedSignature
@@ -82,6 +83,8 @@ class InputGradient:
         specs = self._function.inputs.values()
         if not (self._computation.varies and any(is_differentiable(s.dtype) for s in specs)):
             return False
+        if any(value.op == QUANTIZE for value in self._folded):  # rounding has no useful gradient
+            return True
         if any(op.type in _OBSTACLES for op in walk(tf.compat.v1.get_default_graph())):
             return True
         return not is_smooth(self._jaxpr, self._computation.varied_args)

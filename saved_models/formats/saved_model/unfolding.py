@@ -15,6 +15,7 @@ import tensorflow as tf
 from jax2tf._base.dtypes import is_differentiable, to_tf
 from jax2tf.primitives.ir.evaluate import evaluate
 from jax2tf.primitives.ir.graph import Node, Value
+from jax2tf.primitives.passes.weights.int8 import QUANTIZE, dequantized
 
 # Makes a tensor from the stored weights, which it gets by key.
 type Recipe = Callable[[Mapping[Hashable, tf.Tensor]], tf.Tensor]
@@ -72,6 +73,9 @@ class Unfolding:
         if joined := self._join(value, readers):
             return joined
         for node in readers:
+            if node.op == QUANTIZE:
+                keys = [self._stored[part] for part in node.outputs]
+                return functools.partial(_from_int8, keys, value.shape)
             alone = is_alone and len(readers) == 1
             if (undo := self._inverse(node, value, alone)) and (
                 folded := self._recover(node.output, alone)
@@ -132,6 +136,12 @@ class Unfolding:
             return self._originals[self._keys[value]]
         results = evaluate(value.node, [self._evaluate(operand) for operand in value.node.inputs])
         return results[value.node.outputs.index(value)]
+
+
+def _from_int8(
+    keys: Sequence[Hashable], shape: Sequence[int], stored: Mapping[Hashable, tf.Tensor]
+) -> tf.Tensor:
+    return tf.reshape(dequantized(*(tf.cast(stored[key], tf.float32) for key in keys)), shape)
 
 
 def _only_reshapes(node: Node) -> bool:

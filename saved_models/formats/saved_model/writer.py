@@ -44,7 +44,7 @@ _MAX_GROWTH = 1.05
 class SaveSettings:
     backend: Backend
     target: Target
-    precision: Literal["bfloat16"] | None = None
+    precision: Literal["bfloat16", "int8"] | None = None
     trainable: bool = False
     batch_buckets: Sequence[int] = ()
 

@@ -176,3 +176,17 @@ def test_fuzzed_inputs_are_read_or_refused():
             assert len(str(error)) < 300
     assert 0 < len(accepted) < 3000
     assert all(np.dtype(spec.dtype.as_numpy_dtype) == np.float32 for spec in accepted)
+
+
+def test_int8(export, cli):
+    Path("wide.py").write_text(
+        "import numpy as np\n"
+        "w = np.random.default_rng(0).standard_normal((256, 256), np.float32)\n"
+        "def apply(x): return x @ w\n"
+    )
+    code, out, _ = export("wide:apply", "model", "--input=float32[None,256]", "--precision=int8")
+    assert code == 0
+    assert "in int8" in out
+    code, out, _ = cli("verify", "model")
+    assert code == 0
+    assert "is verified" in out
