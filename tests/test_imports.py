@@ -1,10 +1,8 @@
-"""The import rules of ARCHITECTURE.md."""
+"""The import rules that import-linter, which sees only whole libraries, cannot hold."""
 
 import ast
 import re
 from pathlib import Path
-
-import pytest
 
 ROOT = Path(__file__).parent.parent
 SOURCES = sorted(
@@ -14,52 +12,28 @@ SOURCES = sorted(
     if path == path.resolve()
 )
 
-# What each layer may import, besides itself and the base: everything in jax2tf/ not named here.
-BELOW = {
-    "primitives": set(),
-    "_xla": set(),
-    "_call_tf": set(),
-    "_interpreter": {"primitives", "_xla"},
-    "_convert": {"primitives", "_xla", "_interpreter"},
-    "saved_models": {"primitives", "_xla", "_interpreter", "_convert", "_call_tf"},
-}
-BELOW["_cli"] = {*BELOW}
-BELOW["__main__"] = BELOW["__init__"] = {*BELOW}
-PRIVATE = re.compile(r"(jax|jaxlib|flax|keras)\.(\w+\.)*(_|src\b)|tensorflow\.(python|compiler)\b")
-
 
 def imports(path):
     for node in ast.walk(ast.parse((ROOT / path).read_text(encoding="utf-8"))):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            assert not node.level, f"{path} has a relative import"
+        elif isinstance(node, ast.ImportFrom) and not node.level:
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
-def layer_of(path):
-    folder, inner = path.with_suffix("").parts[:2]
-    return {"jax2tf": inner, "call_tf": "_call_tf"}.get(folder, folder)
+def importers_of(pattern):
+    return {path for path in SOURCES for name in imports(path) if re.match(pattern, name)}
 
 
-def test_imports_point_one_way():
-    wrong = [
-        f"{path} imports {name}"
-        for path in SOURCES
-        for name in imports(path)
-        if name.startswith("jax2tf.")
-        and (used := name.split(".")[1]) in BELOW
-        and used not in {layer_of(path), *BELOW.get(layer_of(path), ())}
-    ]
+def test_private_imports_stay_in_the_compatibility_module():
+    private = r"(jax|jaxlib|flax|keras)\.(\w+\.)*(_|src\b)|tensorflow\.(python|compiler)\b"
+    assert {path.parts[:2] for path in importers_of(private)} == {("jax2tf", "_compat")}
+
+
+def test_nothing_imports_upstream():
     assert len(SOURCES) > 100
-    assert not wrong
+    assert not importers_of(r"jax\.experimental\.jax2tf")
 
 
-@pytest.mark.parametrize(
-    ("pattern", "allowed_in"),
-    [(PRIVATE, "_compat"), (re.compile(r"jax\.experimental\.jax2tf"), None)],
-    ids=["private", "upstream"],
-)
-def test_imports_stay_where_they_belong(pattern, allowed_in):
-    found = [(path, name) for path in SOURCES for name in imports(path) if pattern.match(name)]
-    assert not [(str(path), name) for path, name in found if layer_of(path) != allowed_in]
+def test_no_package_imports_a_private_name_of_another():
+    assert not importers_of(r"jax2tf\.\w+\.(\w+\.)*_")
