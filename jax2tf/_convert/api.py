@@ -66,7 +66,8 @@ def convert(
 
     Raises:
       ShapeError: an argument's shape does not fit `polymorphic_shapes` or the constraints. A graph
-        that meets such a shape as it runs raises `tf.errors.InvalidArgumentError`.
+        that meets such a shape as it runs raises `tf.errors.InvalidArgumentError`. Or the Python
+        code branches on an unknown size that `polymorphic_shapes` does not name.
       ConversionError: the back end cannot express a part of the program.
       TypeError: `fun_jax` is not callable, or an argument holds something that JAX cannot take.
       ValueError: an option is not valid, or the call is inside a JAX transformation.

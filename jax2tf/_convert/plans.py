@@ -19,7 +19,7 @@ from .._base.embedded import TfState
 from .._base.errors import ConversionError
 from .._base.jaxprs import argument_specs
 from .._base.shapes import check_shapes, specs_per_leaf, symbolic_shapes
-from .._base.types import PyTree, Tensors
+from .._base.types import PyTree, Shape, Tensors
 from .._compat.jax.exports import weakref_lru_cache
 from .._compat.jax.high_level import expanded
 from .._compat.tensorflow import tf_runtime
@@ -27,6 +27,7 @@ from .._compat.tensorflow.tracking import track_in_current_save
 from .arguments import Invalid, Kind, Operand, Static, not_an_array
 from .computation import Computation, ComputationOptions
 from .exported import ExportedFunction, is_64_bit
+from .open_sizes import BranchCheck, Recorder, SizeSearch, observe
 from .python_signature import PythonSignature, name_of
 from .tracing import TracedFunction, trace
 
@@ -105,7 +106,11 @@ def plan_call(
 
     statics = tuple(kind if isinstance(kind, Static) else None for kind in kinds)
     texts = tuple((str(aval.shape), aval.dtype, aval.weak_type) for aval in avals)
-    key = _TraceKey(options, tree, statics, texts, settings.constraints, config, avals)
+    # Whoever names a size in polymorphic_shapes asks for JAX's rules on comparing it.
+    chose_sizes = not exported and any(
+        spec is None and None in (x.shape or ()) for spec, x in zip(specs, operands)
+    )
+    key = _TraceKey(options, tree, statics, texts, settings.constraints, chose_sizes, config, avals)
     with jax.enable_x64(is_64_bit(exported)):
         traced, computation = _trace(fn, key)
     casts = [i for i, x in enumerate(operands) if x.tf_dtype != to_tf(avals[i].dtype)]
@@ -167,6 +172,7 @@ class _TraceKey:
     # Each parse has its own symbolic scope, so the types compare by their text.
     aval_texts: tuple[Hashable, ...]
     constraints: tuple[str, ...]
+    refuses_branches: bool
     config: Hashable
     avals: Sequence[Any] = dataclasses.field(compare=False)
 
@@ -180,9 +186,19 @@ def _trace(fn: Callable[..., PyTree], key: _TraceKey) -> tuple[TracedFunction, C
         args, kwargs = key.tree.unflatten(leaves)
         return untracked(fn(*args, **kwargs))
 
-    specs = iter(argument_specs(key.avals))
-    args, kwargs = key.tree.unflatten(next(specs) if s is None else None for s in key.statics)
-    traced = trace(with_statics, args, kwargs)
+    def trace_on(shapes: Sequence[Shape]) -> TracedFunction:
+        specs = iter(argument_specs([a.update(shape=s) for a, s in zip(key.avals, shapes)]))
+        args, kwargs = key.tree.unflatten(next(specs) if s is None else None for s in key.statics)
+        return trace(with_statics, args, kwargs)
+
+    shapes = [aval.shape for aval in key.avals]
+    if key.refuses_branches:
+        first = observe(trace_on, shapes, Recorder(), with_rules=key.options.with_gradient)
+        search = SizeSearch(key.avals, [tf.TensorShape(None)] * len(shapes))
+        BranchCheck(first, trace_on, key.avals, search).run()
+        traced = first.traced
+    else:
+        traced = trace_on(shapes)
     if traced.tf_state is None and TfState.of(expanded(traced.jaxpr)):
         raise ConversionError(
             "call_tf uses a variable or random numbers within a function such as lax.custom_root, "

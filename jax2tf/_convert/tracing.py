@@ -25,6 +25,11 @@ class TracedFunction:
     out_tree: Any
     tf_state: TfState | None  # what the function's `call_tf` calls read and write
 
+    @property
+    def layout(self) -> Any:
+        """What the jaxpr's results stand for."""
+        return self.out_tree
+
 
 def trace(
     fn: Callable[..., PyTree],

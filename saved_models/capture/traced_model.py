@@ -28,6 +28,10 @@ class TracedModel(TracedFunction):
     parameters: list[Parameter]
     written: list[Parameter]
 
+    @property
+    def layout(self) -> Any:
+        return self.out_tree, self.written
+
     def split[T](self, results: Sequence[T]) -> tuple[list[T], list[T], list[T]]:
         """The outputs, the new values of `written`, and those of the TensorFlow variables."""
         first = self.out_tree.num_leaves

@@ -16,15 +16,14 @@ from jax2tf._base.shapes import as_texts, check_shapes, specs_per_leaf, symbolic
 from jax2tf._base.types import PyTree, Shape, Tensors
 from jax2tf._compat.jax.tracing import forget_traces
 from jax2tf._convert import is_64_bit, positional_names
+from jax2tf._convert.open_sizes import BranchCheck, Observed, Recorder, SizeSearch
 
 from ..store.folder import brief
 from . import signature as naming
 from .exported import ExportedCall
+from .implied_sizes import OpenSizes, trace_open
 from .pure_model import PureModel
 from .signature import Signature
-from .sizes.branches import Branch, BranchCheck
-from .sizes.implied import OpenSizes, trace_open
-from .sizes.search import SizeSearch
 from .stage import Stage
 from .traced_model import TracedModel, trace_model, with_all_weights
 
@@ -55,9 +54,10 @@ class TracedSignature:
             forget_traces()
             self.model = PureModel(fn, signature.params)
             self._operands = self._describe_inputs()
-            self._as_called, branches = self._trace_either_way()
+            observed = self._trace_either_way()
+            self._as_called = observed.traced
             search = SizeSearch(self.avals, [s.shape for s in jax.tree.leaves(self._operands)])
-            BranchCheck(self._as_called, self._trace_on, self.avals, search).run(branches)
+            BranchCheck(observed, self._trace_on, self.avals, search).run()
             self.traced = with_all_weights(self._as_called, self.model)
         self._describe_outputs()
 
@@ -90,7 +90,7 @@ class TracedSignature:
                 )
         return operands
 
-    def _trace_either_way(self) -> tuple[TracedModel, list[Branch]]:
+    def _trace_either_way(self) -> Observed[TracedModel]:
         """A module that fails on the whole input may be written for one example of it."""
         try:
             return self._trace()
@@ -106,7 +106,7 @@ class TracedSignature:
                 error.add_note(f"Mapped over the batch, the module fails too: {brief(mapped)}")
                 raise error from None
 
-    def _trace(self) -> tuple[TracedModel, list[Branch]]:
+    def _trace(self) -> Observed[TracedModel]:
         """Finds `avals`, and gives the function on them with its branches on their sizes."""
         specs = jax.tree.leaves(self._operands)
         given = self.signature.polymorphic_shapes
@@ -118,16 +118,16 @@ class TracedSignature:
                     f"the exported function takes {len(self.avals)} arrays, but gets {len(specs)}."
                 )
             self._dtypes = [aval.dtype for aval in self.avals]
-            return self._trace_on([aval.shape for aval in self.avals]), []
+            return Observed(self._trace_on([aval.shape for aval in self.avals]), [], Recorder())
         texts = specs_per_leaf(given, self._operands)
         if given is None and not self.preprocess:
             texts, declared = naming.declared_sizes(self.signature.inputs)
             constraints = constraints or declared
         self._dtypes = list(map(_jax_dtype, self._names, specs))
         sizes = OpenSizes(self._names, [s.shape for s in specs], texts, as_texts(constraints))
-        shapes, traced, branches = trace_open(self._trace_on, sizes)
+        shapes, observed = trace_open(self._trace_on, sizes)
         self.avals = list(map(jax.ShapeDtypeStruct, shapes, self._dtypes))
-        return traced, branches
+        return observed
 
     def _trace_on(self, shapes: Sequence[Shape], model: PureModel | None = None) -> TracedModel:
         avals = map(jax.ShapeDtypeStruct, shapes, self._dtypes)

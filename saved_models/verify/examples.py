@@ -11,9 +11,9 @@ import tensorflow as tf
 from jax2tf._base.errors import ShapeError
 from jax2tf._base.sizes import Sizes
 from jax2tf._base.types import NamedArrays, PyTree, Shape
+from jax2tf._convert.open_sizes import SizeSearch
 
 from ..capture.parameters import is_array
-from ..capture.sizes.search import SizeSearch
 from ..capture.traced_signature import TracedSignature
 from ..store.folder import brief
 from ..store.tensors import to_array

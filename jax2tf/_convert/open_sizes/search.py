@@ -7,10 +7,10 @@ import jax
 import numpy as np
 import tensorflow as tf
 
-from jax2tf._base.sizes import Sizes
-from jax2tf._compat.jax.exports import explicit_constraints
-from jax2tf._compat.jax.jaxprs import dimension_variables
-from jax2tf._compat.jax.tracing import Question
+from ..._base.sizes import Sizes
+from ..._compat.jax.exports import explicit_constraints
+from ..._compat.jax.jaxprs import dimension_variables
+from ..._compat.jax.tracing import Question
 
 _USUAL_SIZES = (*range(1, 17), *(2**power for power in range(5, 13)))
 _MAX_STEPS = 40
@@ -22,6 +22,7 @@ class SizeSearch:
     def __init__(self, avals: Sequence[Any], static_shapes: Sequence[tf.TensorShape]) -> None:
         places = [(axis, dim) for aval in avals for axis, dim in enumerate(aval.shape)]
         self._places = [(axis, dim) for axis, dim in places if jax.export.is_symbolic_dim(dim)]
+        self.names = sorted({name for _, dim in self._places for name in dimension_variables(dim)})
         self._conditions: list[Question] = []
         if not self._places:
             return

@@ -13,10 +13,9 @@ from jax2tf._base.shapes import symbolic_shapes
 from jax2tf._base.sizes import Sizes
 from jax2tf._base.types import Shape
 from jax2tf._compat.jax.jaxprs import dimension_terms, dimension_variables
-from jax2tf._compat.jax.tracing import observing_sizes
+from jax2tf._convert.open_sizes import Observed, Recorder, Trace, observe
 
-from ..traced_model import TracedModel
-from .branches import Branch, Recorder, Trace
+from .traced_model import TracedModel
 
 _PROBE_SIZES = (2, 32)
 
@@ -30,7 +29,9 @@ class OpenSizes(NamedTuple):
     constraints: Sequence[str]
 
 
-def trace_open(trace: Trace, sizes: OpenSizes) -> tuple[list[Shape], TracedModel, list[Branch]]:
+def trace_open(
+    trace: Trace[TracedModel], sizes: OpenSizes
+) -> tuple[list[Shape], Observed[TracedModel]]:
     """Traces on symbolic shapes, adding the facts without which the program has no meaning.
 
     Those are that a mask is as long as its tokens, and that a sequence fits its position table.
@@ -40,13 +41,12 @@ def trace_open(trace: Trace, sizes: OpenSizes) -> tuple[list[Shape], TracedModel
     named = {"batch", *re.findall(r"\w+", str([sizes.specs, sizes.constraints]))}
     while True:
         shapes, recorder = symbolic_shapes(*sizes), Recorder()
+        variables = {v for shape in shapes for dim in shape for v in dimension_variables(dim)}
         try:
-            with observing_sizes(recorder):
-                return shapes, trace(shapes), list(recorder.branches)
+            return shapes, observe(trace, shapes, recorder, with_rules=bool(variables))
         except Error:
             raise
         except Exception as error:
-            variables = {v for shape in shapes for dim in shape for v in dimension_variables(dim)}
             if better := _made_equal(sizes, shapes, recorder.last_unequal, variables - named):
                 sizes = better
                 continue
@@ -82,7 +82,7 @@ def _bounds(dims: Sequence[Any]) -> Iterator[str]:
         yield from _bounds(operands)
 
 
-def _traces_when_fixed(trace: Trace, shapes: Sequence[Shape], names: set[str]) -> bool:
+def _traces_when_fixed(trace: Trace[TracedModel], shapes: Sequence[Shape], names: set[str]) -> bool:
     for sizes in (Sizes(dict.fromkeys(names, size)) for size in _PROBE_SIZES):
         with contextlib.suppress(Exception):
             trace([tuple(sizes.shape(shape)) for shape in shapes])

@@ -1,1 +1,0 @@
-"""Tracing with sizes left open, without assuming anything about them."""
