@@ -57,9 +57,9 @@ def large(weights):
     return sorted(w.dtype.name for w in weights if w.size >= W.size)
 
 
-@pytest.mark.parametrize("rows", [0, 1, 5])
-def test_both_forms_follow_the_definition(rows):
-    x, w = off_ties(rows, 256), off_ties(300, 256).T
+@pytest.mark.parametrize(("rows", "terms"), [(0, 256), (1, 256), (5, 256), (1, 250), (1, 257)])
+def test_both_forms_follow_the_definition(rows, terms):
+    x, w = off_ties(rows, terms), off_ties(300, terms).T
     outputs, weights = both(product, w, x)
     assert [(w.dtype.name, w.size) for w in weights] == [("int8", w.size), ("float32", 300)]
     assert_close(outputs, [by_definition(x, w)] * 2, 1e-6)
@@ -89,12 +89,13 @@ def test_special_rows_stay_apart():
             np.testing.assert_allclose(row, want, rtol=1e-5)
 
 
-def test_a_sum_beyond_int32():
+@pytest.mark.parametrize("rows", [1, 2])
+def test_a_sum_beyond_int32(rows):
     terms = 2**17 + 5000
     assert terms * 127**2 > 2**31
     signs = np.float32([1, -1] * 16)
-    for got in both(product, np.tile(signs, (terms, 1)), np.ones((2, terms), np.float32))[0]:
-        np.testing.assert_allclose(got, np.tile(terms * signs, (2, 1)), rtol=1e-4)
+    for got in both(product, np.tile(signs, (terms, 1)), np.ones((rows, terms), np.float32))[0]:
+        np.testing.assert_allclose(got, np.tile(terms * signs, (rows, 1)), rtol=1e-4)
 
 
 @pytest.mark.parametrize("fn", [product, lambda w, x: x @ w.T + w[jnp.argmax(x, 1)][:, :1]])
