@@ -33,10 +33,14 @@ class XlaProgram:
     def jaxpr(self) -> core.Jaxpr:
         return to_jaxpr(self._graph)
 
-    def gain(self, sizes: Mapping[str, int]) -> float:
-        """An estimate of the plain ops' time over XLA's, for these dimension variables."""
+    def seconds(self, sizes: Mapping[str, int]) -> tuple[float, float]:
+        """Estimates of the plain ops' time and of XLA's, for these dimension variables."""
         plain = estimate.seconds(self._plain, estimate.PLAIN, sizes)
-        return plain / estimate.seconds(self._graph, estimate.XLA, sizes)
+        return plain, estimate.seconds(self._graph, estimate.XLA, sizes)
+
+    def gain(self, sizes: Mapping[str, int]) -> float:
+        plain, compiled = self.seconds(sizes)
+        return plain / compiled
 
     def pays(self, sizes: Mapping[str, int]) -> bool:
         return self.gain(sizes) >= _WORTH_A_FORM

@@ -5,6 +5,7 @@ import functools
 import os
 import shutil
 import stat
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import jax
@@ -21,7 +22,7 @@ from .store.folder import GRAPH_FILES, XLA_OP, check_folder, local_path
 from .store.metadata import read_metadata, write_metadata
 from .store.publish import publishing
 from .store.records import EXAMPLES_FILE
-from .store.requirements import require_release
+from .store.requirements import needed_nodes, require_release
 from .verify.replay import verify
 
 # The fingerprint is a hash of the old graph.
@@ -35,6 +36,7 @@ class Retargeted:
     modules: int  # how many distinct XLA modules were rewritten
     examples: int  # how many stored examples the copy was verified on
     gradient_problem: str | None  # why the copy's saved gradient still needs a newer TensorFlow
+    xla_form_problem: str | None  # why plain ops will answer in place of its XLA form
 
     def __str__(self) -> str:
         text = (
@@ -47,6 +49,8 @@ class Retargeted:
             text += "It has no stored examples, so its answers were not checked."
         if problem := self.gradient_problem:
             text += f"\nOnly its gradient, which serving does not use, is left behind: {problem}"
+        if problem := self.xla_form_problem:
+            text += f"\nPlain ops will answer there in place of its XLA form: {problem}"
         return text
 
 
@@ -74,19 +78,18 @@ def retarget(path: StrPath, destination: StrPath, *, min_tf_version: str = "2.18
 
     # A function is stored once for each signature that calls it.
     rewrite = functools.cache(functools.partial(_rewritten, source, reader))
-    forward = {
-        node.attr["module"].s
-        for graph in model.meta_graphs
-        for node in reachable_nodes(graph.graph_def, _saved_functions(graph))
-        if node.op == XLA_OP
-    }
-    gradient_problem = None
+    needed, optional = _modules(model, needed_nodes), _modules(model, reachable_nodes)
+    gradient_problem = xla_form_problem = None
     for node in _xla_nodes(model):
+        module = node.attr["module"].s
         try:
-            node.attr["module"].s = rewrite(node.attr["module"].s)
+            node.attr["module"].s = rewrite(module)
         except ConversionError as error:
-            if node.attr["module"].s in forward:
+            if module in needed:
                 raise
+            if module in optional:
+                xla_form_problem = str(error)
+                continue
             gradient_problem = str(error)
         node.attr["version"].i = min(node.attr["version"].i, reader.op_version)
         if not reader.reads_shardy and "use_shardy_partitioner" in node.attr:
@@ -102,7 +105,18 @@ def retarget(path: StrPath, destination: StrPath, *, min_tf_version: str = "2.18
             write_metadata(draft.path, dataclasses.replace(metadata, min_tf_version=reader.name))
         examples = verify(draft.path).examples if (source / EXAMPLES_FILE).exists() else 0
     modules = rewrite.cache_info().currsize
-    return Retargeted(draft.published, reader.name, modules, examples, gradient_problem)
+    return Retargeted(
+        draft.published, reader.name, modules, examples, gradient_problem, xla_form_problem
+    )
+
+
+def _modules(model: SavedModel, nodes: Callable[..., Iterator[tf.compat.v1.NodeDef]]) -> set[bytes]:
+    return {
+        node.attr["module"].s
+        for graph in model.meta_graphs
+        for node in nodes(graph.graph_def, _saved_functions(graph))
+        if node.op == XLA_OP
+    }
 
 
 def _saved_functions(meta_graph: tf.compat.v1.MetaGraphDef) -> set[str]:

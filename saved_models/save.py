@@ -12,22 +12,22 @@ import numpy as np
 import tensorflow as tf
 from tqdm import tqdm
 
-from jax2tf._base.errors import ConversionError, ModelError, VerificationError
-from jax2tf._base.jaxprs import equations
+from jax2tf._base.errors import ConversionError, ModelError, VerificationError, first_line
 from jax2tf._base.types import PyTree, StrPath
 from jax2tf._xla import Target
 
 from .capture.garbage import release, without_full_collections
 from .capture.signature import Signature, check_name
 from .capture.traced_signature import TracedSignature
-from .formats.saved_model.writer import Backend, SaveSettings, write
+from .formats.saved_model.settings import Backend, SaveSettings
+from .formats.saved_model.writer import Written, write
 from .store import records, user_files
 from .store.folder import DEFAULT_SIGNATURE, check_folder
 from .store.inspect import Report, inspect
 from .store.metadata import Metadata, SignatureMetadata, write_metadata
 from .store.publish import Version, check_target, publishing
 from .store.requirements import has_xla_module, require_release
-from .verify.checks import Checked, Checks
+from .verify.checks import Checked, Checks, XlaFormError
 from .verify.compare import Reduction
 from .verify.examples import MAX_EXAMPLES
 from .verify.reference import Tolerance
@@ -94,7 +94,7 @@ def save(
         holds only made-up inputs of their shapes.
       tolerance: the largest absolute error to accept in the float outputs, or a dict of them by
         the outputs' names. By default it follows from the precision of each output.
-      backend: "auto" for plain ops, with XLA only where there are none; "tf" for plain ops alone;
+      backend: "auto" for plain ops, and an XLA form where that pays; "tf" for plain ops alone;
         "xla" for one XlaCallModule; or "fastest", to time "auto" and "xla" and keep the better.
       precision: "bfloat16" runs matrix products and convolutions in that type. "int8" stores
         large matrices in that type, and rounds the rows that they multiply as the model runs.
@@ -264,7 +264,7 @@ class _Outcome(NamedTuple):
     """A model that was written and has passed."""
 
     folder: Path
-    regions: list[str]
+    written: Written
     checked: Checked
 
 
@@ -301,14 +301,26 @@ class _Export:
         self._write_records(path, backend, reason, best)
 
     def _try(self, folder: Path, backend: Backend, timed: bool) -> _Outcome:
+        settings = dataclasses.replace(self._settings, backend=backend)
+        try:
+            return self._write_and_check(folder, settings, timed)
+        except XlaFormError as error:
+            problem = first_line(error)
+        shutil.rmtree(folder)
+        settings = dataclasses.replace(settings, has_xla_forms=False)
+        outcome = self._write_and_check(folder, settings, timed)
+        outcome.written.warnings.append(f"the model has no XLA form, since {problem}")
+        return outcome
+
+    def _write_and_check(self, folder: Path, settings: SaveSettings, timed: bool) -> _Outcome:
         self._step("Writing the model")
         release(self._functions)
-        settings = dataclasses.replace(self._settings, backend=backend)
-        regions = write(folder, self._functions, settings, self._rows)
+        written = write(folder, self._functions, settings, self._rows, self._checks.declared)
         release(self._functions)
         self._step("Comparing it with JAX")
-        advice = "" if backend == "xla" else 'backend="xla" runs JAX\'s own program.'
-        return _Outcome(folder, regions, self._checks.run(folder, advice, timed=timed))
+        advice = "" if settings.backend == "xla" else 'backend="xla" runs JAX\'s own program.'
+        checked = self._checks.run(folder, advice, written.xla_forms, timed=timed)
+        return _Outcome(folder, written, checked)
 
     def _write_records(self, path: Path, backend: str, reason: str, outcome: _Outcome) -> None:
         settings, checked = self._settings, outcome.checked
@@ -319,7 +331,7 @@ class _Export:
         if backend == "auto":
             if not has_xla_module(check_folder(path).meta_graphs[0].graph_def):
                 backend = "tf"
-            reason = reason or self._why_plain(backend, outcome.regions)
+            reason = reason or _what_it_holds(backend, outcome.written)
         metadata = Metadata(
             backend=backend,
             reason=reason,
@@ -330,21 +342,26 @@ class _Export:
             versions={"jax": jax.__version__, "tensorflow": tf.__version__},
             signatures={
                 f.name: SignatureMetadata(
-                    list(f.inputs), f.outputs, f.is_stateful, checked.largest_errors[f.name]
+                    list(f.inputs),
+                    f.outputs,
+                    f.is_stateful,
+                    checked.largest_errors[f.name],
+                    outcome.written.xla_forms.get(f.name),
                 )
                 for f in self._functions
             },
-            warnings=checked.warnings,
+            warnings=[*outcome.written.warnings, *checked.warnings],
         )
         write_metadata(path, metadata)
         user_files.write_checksums(path)
 
-    def _why_plain(self, backend: str, regions: Sequence[str]) -> str:
-        reason = "every equation has a plain TensorFlow form"
-        if backend == "auto":
-            names = sorted({region.partition(" ")[0] for region in regions})
-            reason = f"plain ops, with XLA for {', '.join(names) or 'what has none'}"
-        used = {e.primitive.name for f in self._functions for e in equations(f.traced.jaxpr)}
-        if used & {"scan", "while"} and not self._settings.precision:
-            reason += '; if its loops are of small ops, backend="fastest" may be quicker'
-        return reason
+
+def _what_it_holds(backend: str, written: Written) -> str:
+    if backend == "tf":
+        return "every equation has a plain TensorFlow form"
+    if written.xla_forms and not written.regions:
+        return "plain ops, and an XLA form for the shapes where that is faster"
+    names = ", ".join(sorted({region.partition(" ")[0] for region in written.regions}))
+    if written.has_whole_program:
+        return f"one XLA program, since there are no plain ops for {names}"
+    return f"plain ops, with XLA for {names or 'what has none'}"

@@ -15,7 +15,7 @@ import numpy as np
 import tensorflow as tf
 
 from jax2tf._base.errors import ConversionError
-from jax2tf._base.graphs.effects import Kind, assigned_inputs, is_state_lock, kind
+from jax2tf._base.graphs.effects import Kind, assigned_inputs, chooses_a_form, is_state_lock, kind
 from jax2tf._base.graphs.random_ops import RANDOM_OPS, fold_seed, portable_draw
 from jax2tf._base.graphs.variable_ops import VARIABLE_READS, VARIABLE_WRITES
 from jax2tf._base.graphs.walk import BRANCHES, CALLS, LOOPS, bodies, origin
@@ -123,6 +123,8 @@ class _Scope:
             return [self.constants[op]]
         if is_state_lock(op):
             return [None] * len(op.outputs)
+        if chooses_a_form(op):
+            return [tf.zeros((), op.outputs[0].dtype)]
         if op.type in CALLS:
             return self._inside(op).run(bodies(op)[0][0], inputs)
         if op.type in LOOPS:

@@ -17,9 +17,11 @@ from .metadata import read_metadata
 
 GRAPH_FILES = ("saved_model.pb", "saved_model.pbtxt")
 DEFAULT_SIGNATURE = tf.saved_model.DEFAULT_SERVING_SIGNATURE_DEF_KEY
-# A stateful signature has a twin under this prefix that changes nothing, for warm-up.
+# A signature's twin for warm-up. It changes no state, and compiles the sizes that are padded to.
 DRY_RUN_PREFIX = "dry_run/"
 XLA_OP = "XlaCallModule"
+# The flag that says whether a model's XLA forms run, and a part of their functions' names.
+XLA_WORKS, XLA_FORM_MARK = "jax2tf_xla_works", "jax2tf_xla_form"
 PYTHON_OPS = frozenset({"EagerPyFunc", "PyFunc", "PyFuncStateless"})
 # The checkpoint's last entry, so reading it shows a truncated file without reading the weights.
 _OBJECT_GRAPH_KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"

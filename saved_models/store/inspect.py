@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +14,12 @@ from jax2tf._base.types import StrPath
 from . import row_facts
 from .commands import BATCHING_FLAGS, XLA_FLAG, Request, commands
 from .folder import DEFAULT_SIGNATURE, DRY_RUN_PREFIX, check_folder, local_path
-from .metadata import Metadata, read_metadata
+from .metadata import Metadata, XlaFormMetadata, read_metadata
 from .records import BATCHING_FILE, sample_inputs
 from .requirements import has_xla_module, needs_xla, newer_demand
 from .tensors import REST_DTYPES, Tensor, described
+
+_MAX_LISTED_SHAPES = 20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +30,7 @@ class SignatureReport:
     rows_independent: bool | None = None
     stateful: bool | None = None
     why_not_batched: str | None = None
+    xla_form: XlaFormMetadata | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +38,7 @@ class Report:
     """A model on disk. Print it, or read its fields.
 
     Attributes:
-      backend: "tf" for plain ops, "xla" for XLA programs, "auto" for plain ops with XLA regions.
+      backend: "tf" for plain ops, "xla" for XLA programs, "auto" for a model with both.
       reason: why the model has that back end.
       size: the bytes of all its files.
       largest_error: the largest absolute difference from JAX in a float output of the examples.
@@ -62,9 +65,16 @@ class Report:
         return XLA_FLAG in self.serving_flags
 
     @property
+    def _gains_from_xla(self) -> bool:
+        return not self.needs_xla and any(s.xla_form for s in self.signatures.values())
+
+    @property
     def commands(self) -> dict[str, str]:
         """Shell commands that serve the model and query it."""
-        return commands(self.path, self.serving_flags, self.min_tf_version, self.request)
+        flags = self.serving_flags
+        if self._gains_from_xla:
+            flags = [XLA_FLAG, *flags]
+        return commands(self.path, flags, self.min_tf_version, self.request)
 
     def to_json(self) -> dict[str, Any]:
         fields = dataclasses.asdict(dataclasses.replace(self, request=None))
@@ -90,11 +100,15 @@ class Report:
                 f"Signature {name}{state}",
                 *tensor_lines(signature.inputs, signature.outputs),
             ]
+            if signature.xla_form:
+                lines += _xla_form_lines(signature.xla_form)
             if signature.why_not_batched:
                 lines.append(f"  requests must not share a batch: {signature.why_not_batched}")
         servers = self.commands
         query = servers.pop("curl", None)
         lines += ["Serve it with one of", *(f"  {command}" for command in servers.values())]
+        if self._gains_from_xla:
+            lines.append(f"  Without {XLA_FLAG}, plain ops answer every request.")
         if query:
             lines += ["Query it with", f"  {query}"]
         return "\n".join([*lines, *(f"Warning: {text}" for text in self.warnings)])
@@ -175,8 +189,30 @@ def _signatures(
             continue
         inputs, outputs = described(definition.inputs), described(definition.outputs)
         independent = reasons[name] is None if reasons else None
-        stateful = known[name].stateful if name in known else None
-        yield name, SignatureReport(inputs, outputs, independent, stateful, reasons.get(name))
+        report = SignatureReport(inputs, outputs, independent, None, reasons.get(name))
+        if facts := known.get(name):
+            report = dataclasses.replace(report, stateful=facts.stateful, xla_form=facts.xla_form)
+        yield name, report
+
+
+def _xla_form_lines(form: XlaFormMetadata) -> list[str]:
+    names = list(form.shapes[0])
+    shapes = "its one shape"
+    if names:
+        values = sorted([shape[name] for name in names] for shape in form.shapes)
+        listed = ", ".join(map(_as_tuple, values[:_MAX_LISTED_SHAPES]))
+        if len(values) > _MAX_LISTED_SHAPES:
+            listed += f" and {len(values) - _MAX_LISTED_SHAPES} more"
+        shapes = f"{_as_tuple(names)} = {listed}"
+    if form.pads:
+        shapes += ", and pads other batches to those where that pays"
+    gains = " to ".join(dict.fromkeys(f"{gain:.1f}" for gain in (min(form.gains), max(form.gains))))
+    return [f"  XLA serves {shapes}", f"  at an estimated {gains} times the speed of plain ops"]
+
+
+def _as_tuple(items: Sequence[object]) -> str:
+    text = ", ".join(map(str, items))
+    return f"({text})" if len(items) > 1 else text
 
 
 def _weights(graph: tf.compat.v1.MetaGraphDef) -> tuple[dict[str, Tensor], bool]:

@@ -9,8 +9,17 @@ from jax2tf._base.errors import ModelError
 from jax2tf._base.types import StrPath
 
 # Raise it when a reader of the present format would misread the new one.
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 METADATA_FILE = "assets.extra/jax2tf.json"
+
+
+@dataclasses.dataclass(frozen=True)
+class XlaFormMetadata:
+    """What a signature's XLA form serves, where XLA runs. Plain ops answer all else."""
+
+    shapes: list[dict[str, int]]  # the value of each dimension variable
+    gains: list[float]  # for each shape, an estimate of the plain ops' time over XLA's
+    pads: bool  # whether other batches may be padded to these shapes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,6 +28,7 @@ class SignatureMetadata:
     outputs: list[str]
     stateful: bool
     largest_error: float | None  # None if no output was compared
+    xla_form: XlaFormMetadata | None
     seen_to_mix_rows: bool = False  # on samples, by a release that had no proof
 
 
@@ -47,11 +57,10 @@ def read_metadata(path: StrPath) -> Metadata | None:
         fields = json.loads(file.read_bytes())
         if fields["format_version"] == 1:
             fields = _from_format_1(fields)
+        if fields["format_version"] == 2:
+            fields = _from_format_2(fields)
         if fields["format_version"] <= FORMAT_VERSION:
-            signatures = {
-                name: _from_fields(SignatureMetadata, entry)
-                for name, entry in fields["signatures"].items()
-            }
+            signatures = {name: _signature(entry) for name, entry in fields["signatures"].items()}
             return _from_fields(Metadata, fields | {"signatures": signatures})
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise ModelError(f"'{file}' is truncated or corrupt ({error!r:.200}).") from None
@@ -76,6 +85,17 @@ def _from_format_1(fields: dict[str, Any]) -> dict[str, Any]:
     return fields | {"warnings": warnings, "format_version": 2}
 
 
+def _from_format_2(fields: dict[str, Any]) -> dict[str, Any]:
+    """Its signatures have one form each."""
+    signatures = {name: facts | {"xla_form": None} for name, facts in fields["signatures"].items()}
+    return fields | {"signatures": signatures, "format_version": 3}
+
+
+def _signature(fields: dict[str, Any]) -> SignatureMetadata:
+    xla_form = fields["xla_form"] and _from_fields(XlaFormMetadata, fields["xla_form"])
+    return _from_fields(SignatureMetadata, fields | {"xla_form": xla_form})
+
+
 def sensitive_warning(signature: str, output: str) -> str:
     return (
         f"output '{output}' of signature '{signature}' differs from JAX, but only where JAX's own "
@@ -89,7 +109,9 @@ def write_metadata(path: Path, metadata: Metadata) -> None:
     file.write_text(json.dumps(dataclasses.asdict(metadata), indent=2) + "\n")
 
 
-def _from_fields[T: (Metadata, SignatureMetadata)](cls: type[T], fields: dict[str, Any]) -> T:
+def _from_fields[T: (Metadata, SignatureMetadata, XlaFormMetadata)](
+    cls: type[T], fields: dict[str, Any]
+) -> T:
     """Ignores unknown fields, so that later releases can add some within one format version."""
     known = {field.name for field in dataclasses.fields(cls)}
     return cls(**{name: value for name, value in fields.items() if name in known})

@@ -3,7 +3,7 @@
 import base64
 import hashlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import tensorflow as tf
 from tensorflow.core.framework import types_pb2
@@ -13,7 +13,7 @@ from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 from jax2tf._base.errors import ConversionError
 from jax2tf._base.graphs.walk import all_nodes, callees, reachable_nodes
 
-from .folder import XLA_OP
+from .folder import XLA_FORM_MARK, XLA_OP
 from .op_history import ADDED, KNOWN_OPS, NEWEST
 
 _ADDED_IN = {feature: release for release, text in ADDED.items() for feature in text.split()}
@@ -26,8 +26,18 @@ def needs_xla(graph_def: tf.compat.v1.GraphDef) -> bool:
     compiled = {function.signature.name for function in library if _must_compile(function)}
     return any(
         node.op == XLA_OP or _must_compile(node) or not compiled.isdisjoint(callees(node))
-        for node in reachable_nodes(graph_def)
+        for node in needed_nodes(graph_def)
     )
+
+
+def needed_nodes(
+    graph_def: tf.compat.v1.GraphDef, also_called: Iterable[str] = ()
+) -> Iterator[tf.compat.v1.NodeDef]:
+    """The reachable nodes, without those of XLA forms that plain ops can stand in for."""
+    names = (function.signature.name for function in graph_def.library.function)
+    optional = {name for name in names if XLA_FORM_MARK in name}
+    nodes = reachable_nodes(graph_def, also_called, never_called=optional)
+    return (node for node in nodes if optional.isdisjoint(callees(node)))
 
 
 def has_xla_module(graph_def: tf.compat.v1.GraphDef) -> bool:

@@ -3,8 +3,10 @@
 import contextlib
 import dataclasses
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+
+import numpy as np
 
 from jax2tf._base.errors import ModelError, VerificationError
 from jax2tf._base.types import NamedArrays
@@ -13,12 +15,13 @@ from ..capture.traced_signature import TracedSignature
 from ..runtime.engine import Engine
 from ..runtime.timing import time_calls
 from ..store.folder import DRY_RUN_PREFIX
+from ..store.metadata import XlaFormMetadata
 from ..store.records import Case
 from . import examples
 from .compare import Reduction, differing, never_compared
 from .deadline import Deadline
 from .reference import Passed, Reference, Request, Tolerance
-from .replay import loaded
+from .replay import OnTrial, loaded
 
 _TIMING_SECONDS = 0.1
 _OPT_IN = "store_examples=True stores your own examples instead."
@@ -33,6 +36,10 @@ class Checked:
     warmup: list[tuple[str, NamedArrays]]
     warnings: list[str]
     milliseconds: float  # to answer each example once; 0 if that was not timed
+
+
+class XlaFormError(VerificationError):
+    """The model's plain ops have passed, and its XLA form has not."""
 
 
 class Checks:
@@ -54,29 +61,55 @@ class Checks:
             if function.signature.examples is not None and not store_examples
         ]
 
-    def run(self, folder: Path, advice: str, *, timed: bool) -> Checked:
-        """Raises, with `advice`, unless the model in `folder` gives JAX's values."""
-        with contextlib.ExitStack() as stack:
-            engine = stack.enter_context(loaded(folder))
-            passed = self._reference.check(engine, advice, self._reduction)
+    def declared(self, function: TracedSignature) -> list[dict[str, int]]:
+        """The dimension variables of each shape that warm-up can cover."""
+        requests = self._reference.requests(function)
+        if function.preprocess and function in self._private:  # its shapes may depend on values
+            requests = examples.stand_ins(function, requests)
+        return [sizes for sizes, _ in examples.declared(function, requests, self._buckets)]
+
+    def run(
+        self, folder: Path, advice: str, xla_forms: Mapping[str, XlaFormMetadata], *, timed: bool
+    ) -> Checked:
+        """Raises, with `advice`, unless each form of the model in `folder` gives JAX's values."""
+        with contextlib.closing(_Trials(folder, self._functions)) as trials:
+            passed = self._check(self._reference, trials, advice)
             for function in self._functions:
                 if function.signature.independent_rows:
-                    _refute_independence(function, passed.cases, engine)
-            milliseconds = _best_time(engine, passed.cases) if timed else 0
+                    _refute_independence(function, passed.cases, trials.engine(xla=False))
+            milliseconds = _best_time(trials.engine(xla=True), passed.cases) if timed else 0
             stored, warnings = passed.cases, list[str]()
             if self._private:
-                if any(function.is_stateful for function in self._functions):
-                    stack.close()  # `verify` starts from the state as it was saved
-                    engine = stack.enter_context(loaded(folder))
-                stored, warnings = self._stand_ins(engine, advice)
-            warmup = self._warmup(stored)
-            for name, request in warmup:
-                if self._buckets or name.startswith(DRY_RUN_PREFIX):
+                stored, warnings = self._stand_ins(trials, advice)
+            warmup = [
+                entry
+                for function in self._functions
+                for entry in self._warmup(function, stored, xla_forms.get(function.name))
+            ]
+            if untried := [e for e in warmup if self._buckets or e[0].startswith(DRY_RUN_PREFIX)]:
+                engine = trials.engine(xla=False)
+                for name, request in untried:
                     engine(name, request)
         errors = {f.name: _largest_error(f, passed) for f in self._functions}
         return Checked(errors, stored, warmup, [*passed.warnings, *warnings], milliseconds)
 
-    def _stand_ins(self, engine: Engine, advice: str) -> tuple[list[Case], list[str]]:
+    def _check(self, reference: Reference, trials: _Trials, advice: str) -> Passed:
+        plain = reference.check(trials.engine(xla=False), advice, self._reduction)
+        if trials.xla_runs is None:
+            return plain
+        if not trials.xla_runs:
+            raise XlaFormError("this TensorFlow cannot run it.")
+        try:
+            compiled = reference.check(trials.engine(xla=True), "", self._reduction)
+        except VerificationError as error:
+            raise XlaFormError(str(error)) from error
+        return Passed(
+            list(map(_passed_by_both, plain.cases, compiled.cases)),
+            list(map(max, plain.errors, compiled.errors)),
+            list(dict.fromkeys([*plain.warnings, *compiled.warnings])),
+        )
+
+    def _stand_ins(self, trials: _Trials, advice: str) -> tuple[list[Case], list[str]]:
         """Cases to store that hold nothing of the user's examples, and what they lack."""
         requests: list[Request] = []
         warnings = []
@@ -92,7 +125,7 @@ class Checks:
                 )
         try:
             reference = self._reference.on(requests, self._deadline)
-            cases = reference.check(engine, advice, self._reduction).cases
+            cases = self._check(reference, trials, advice).cases
         except (VerificationError, TimeoutError) as error:
             return [], [
                 f"the model has no warm-up requests, and `jax2tf verify` cannot check it. "
@@ -107,15 +140,63 @@ class Checks:
         ]
         return cases, warnings
 
-    def _warmup(self, stored: Sequence[Case]) -> list[tuple[str, NamedArrays]]:
-        requests = []
-        for function in self._functions:
-            name = DRY_RUN_PREFIX + function.name if function.is_stateful else function.name
-            own = [case.inputs for case in stored if case.signature == function.name]
-            requests += [
-                (name, request) for request in examples.for_warmup(function, own, self._buckets)
+    def _warmup(
+        self, function: TracedSignature, stored: Sequence[Case], xla_form: XlaFormMetadata | None
+    ) -> Iterator[tuple[str, NamedArrays]]:
+        name = DRY_RUN_PREFIX + function.name if function.is_stateful else function.name
+        own = [case.inputs for case in stored if case.signature == function.name]
+        requests = examples.for_warmup(function, own, self._buckets)
+        if xla_form and own:
+            declared = examples.declared(function, own, self._buckets)
+            compiled = [request for sizes, request in declared if sizes in xla_form.shapes]
+            # TensorFlow optimizes the plain ops when a request first takes them.
+            limit = max(self._buckets, default=len(compiled) + 1)
+            requests = [
+                *compiled,
+                *examples.undeclared(function, own[0], compiled, limit),
+                *requests,
             ]
-        return requests
+            if xla_form.pads:
+                yield DRY_RUN_PREFIX + name, examples.with_rows(function, own[0], 1)
+        for request in requests:
+            yield name, request
+
+
+class _Trials:
+    """The written model, as it was saved, for one round of requests after another.
+
+    Attributes:
+      xla_runs: what its probe found, or None if it has no XLA form.
+    """
+
+    def __init__(self, folder: Path, functions: Sequence[TracedSignature]) -> None:
+        self._folder, self._stack = folder, contextlib.ExitStack()
+        self._is_stateful = any(function.is_stateful for function in functions)
+        self._engine: OnTrial | None = None
+        self.xla_runs: bool | None = None
+
+    def engine(self, *, xla: bool) -> Engine:
+        if self._engine is None or self._is_stateful:
+            self._stack.close()
+            self._engine = self._stack.enter_context(loaded(self._folder))
+            self.xla_runs = self._engine.uses_xla_forms()
+        if self.xla_runs:
+            self._engine.use_xla_forms(xla)
+        return self._engine
+
+    def close(self) -> None:
+        self._stack.close()
+
+
+def _passed_by_both(one: Case, other: Case) -> Case:
+    """The case with the allowances that either form has needed."""
+
+    def larger(these: Mapping, those: Mapping) -> dict:
+        return {n: np.maximum(these.get(n, 0), those.get(n, 0)) for n in (*these, *those)}
+
+    slack = {name: np.asarray(x) for name, x in larger(one.slack, other.slack).items()}
+    changes = {name: int(n) for name, n in larger(one.changes, other.changes).items()}
+    return dataclasses.replace(one, slack=slack, changes=changes)
 
 
 def _largest_error(function: TracedSignature, passed: Passed) -> float | None:

@@ -29,6 +29,10 @@ _IMAGE_DECODERS = {"DecodeImage", "DecodeJpeg", "DecodePng"}
 _IMAGE_SIZE = (240, 256)
 
 
+class _Added(dict[str, np.ndarray]):
+    """A request that is verified besides the user's examples, but that no client need send."""
+
+
 def requests(function: TracedSignature) -> list[NamedArrays]:
     """At least two requests, of different batch sizes if the signature allows that."""
     examples = function.signature.examples
@@ -53,12 +57,61 @@ def requests(function: TracedSignature) -> list[NamedArrays]:
             for name in batched_inputs(function):
                 other[name][1:] = given[1][name]
         if is_accepted(function, other):
-            given.append(other)
+            given.append(_Added(other))
     return given
 
 
 def _shapes(request: NamedArrays) -> list[tuple[int, ...]]:
     return [array.shape for array in request.values()]
+
+
+def declared(
+    function: TracedSignature, verified: Sequence[NamedArrays], buckets: Sequence[int]
+) -> Iterator[tuple[dict[str, int], NamedArrays]]:
+    """The shapes that clients are known to send, each as dimension variables and a request.
+
+    They are a fixed shape, or those of the examples, also with 1 row and with each bucket's.
+    """
+    known = [request for request in verified if not isinstance(request, _Added)]
+    if is_made_up := function.signature.examples is None:
+        known = known[:1]
+    seen: list[dict[str, int]] = []
+    for request in {tuple(_shapes(request)): request for request in known}.values():
+        rows = row_count(function, request)
+        counts = [1, *buckets] if rows else []
+        variants = [with_rows(function, request, count) for count in counts]
+        # A server that batches refuses a warm-up request above its largest bucket.
+        if not (rows and (is_made_up or rows > max(buckets, default=rows))):
+            variants.insert(0, request)
+        for variant in variants:
+            sizes = sizes_of(function, variant)
+            if sizes is None or sizes in seen or 0 in sizes.values():
+                continue
+            if not is_made_up or len(sizes) <= bool(rows):  # any other size is made up too
+                seen.append(sizes)
+                yield sizes, variant
+
+
+def undeclared(
+    function: TracedSignature, request: NamedArrays, taken: Sequence[NamedArrays], limit: int
+) -> list[NamedArrays]:
+    """`request` with the fewest rows, up to `limit`, that none of `taken` has, if there is such."""
+    counts = {row_count(function, other) for other in taken}
+    rows = next(n for n in itertools.count(1) if n not in counts)
+    if rows > limit or not row_count(function, request):
+        return []
+    resized = with_rows(function, request, rows)
+    return [resized] if is_accepted(function, resized) else []
+
+
+def sizes_of(function: TracedSignature, request: NamedArrays) -> dict[str, int] | None:
+    """The dimension variables of a request, or None if the signature refuses it."""
+    try:
+        with function.restoring_variables():
+            operands = function.operands([tf.constant(array) for array in request.values()])
+    except tf.errors.OpError:
+        return None
+    return dict(sorted(Sizes.solve(function.avals, operands).variables.items()))
 
 
 def for_warmup(
@@ -101,12 +154,7 @@ def with_rows(function: TracedSignature, request: NamedArrays, rows: int) -> Nam
 
 
 def is_accepted(function: TracedSignature, request: NamedArrays) -> bool:
-    try:
-        with function.restoring_variables():
-            function.operands([tf.constant(array) for array in request.values()])
-    except tf.errors.OpError:
-        return False
-    return True
+    return sizes_of(function, request) is not None
 
 
 def _from_example(function: TracedSignature, example: PyTree, label: str) -> NamedArrays:

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import jax
 import numpy as np
 import tensorflow as tf
 
@@ -19,3 +20,9 @@ if __name__ == "__main__":
             {"kernel": np.float32([[1, 2], [3, 4]])},
             backend=backend,
         )
+    jax2tf.save(
+        folder / "auto",
+        lambda params, x: jax.lax.fori_loop(0, 100, lambda _, x: x + params["step"], x),
+        [tf.TensorSpec([1, 2], tf.int32)],
+        {"step": np.int32([1, 2])},
+    )

@@ -178,3 +178,11 @@ def test_models_of_every_format_version_still_work(version, backend):
     path = STORED / f"format_{version}" / backend
     assert inspect(path).backend == backend and verify(path).examples == 2
     np.testing.assert_array_equal(jax2tf.load(path)(np.ones((1, 2), np.float32)), [[4, 6]])
+
+
+@pytest.mark.parametrize("version", range(3, FORMAT_VERSION + 1))
+def test_stored_models_with_two_forms_still_work(version):
+    path = STORED / f"format_{version}" / "auto"
+    assert inspect(path).signatures["serving_default"].xla_form.shapes == [{}]
+    assert not inspect(path).needs_xla and verify(path).xla_runs
+    np.testing.assert_array_equal(jax2tf.load(path)(np.ones((1, 2), np.int32)), [[101, 201]])

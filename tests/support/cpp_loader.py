@@ -5,9 +5,9 @@ JAX nor TensorFlow's Python package.
 """
 
 import ctypes
-import importlib.util
 import math
 import pickle
+import re
 import subprocess
 import sys
 import tempfile
@@ -18,6 +18,8 @@ import numpy as np
 
 _STRING, _STRING_BYTES = 7, 24
 _POINTER = ctypes.c_void_p
+_FIND = "import importlib.util; print(importlib.util.find_spec('tensorflow').origin)"
+_SOFTWARE_TRACE = b"\x08\x01"  # RunOptions with that trace_level
 
 
 class LoaderError(Exception):
@@ -34,14 +36,32 @@ def run(path, inputs, signature="serving_default", *, xla=False):
 
 def run_all(requests, *, xla=False):
     """For each (path, signature, inputs), in order: its outputs, or the LoaderError."""
+    return [answer for answer, _ in run_traced(requests, xla=xla)]
+
+
+def run_traced(requests, *, xla=False, python=None):
+    """As `run_all`, each with the types of the ops that ran. `python` has another TensorFlow."""
     calls = [_call(*request) for request in requests]
-    library = Path(importlib.util.find_spec("tensorflow").origin).with_name("libtensorflow_cc.so.2")
+    origin = subprocess.check_output([python or sys.executable, "-P", "-c", _FIND], text=True)
+    library = Path(origin.strip()).with_name("libtensorflow_cc.so.2")
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "calls")
         file.write_bytes(pickle.dumps((str(library), xla, calls)))
         subprocess.run([sys.executable, "-P", __file__, file], check=True, timeout=600)
         answers = pickle.loads(file.read_bytes())
-    return [LoaderError(answer) if isinstance(answer, str) else answer for answer in answers]
+    return [
+        (LoaderError(answer) if isinstance(answer, str) else answer, ops_in(trace))
+        for answer, trace in answers
+    ]
+
+
+def ops_in(trace):
+    """The types of the ops that ran, from a serialized RunMetadata."""
+    import tensorflow as tf
+
+    devices = tf.compat.v1.RunMetadata.FromString(trace).step_stats.dev_stats
+    labels = [node.timeline_label for device in devices for node in device.node_stats]
+    return {op for label in labels for op in re.findall(r" = (\w+)\(", label)}
 
 
 def _call(path, signature, inputs):
@@ -103,17 +123,20 @@ class _Runtime:
 
         values = (_POINTER * len(feeds))(*(self._tensor(*feed[1:]) for feed in feeds))
         results = (_POINTER * len(fetches))()
+        options = self._c("TF_NewBufferFromString", _SOFTWARE_TRACE, len(_SOFTWARE_TRACE))
+        trace = self._c("TF_NewBuffer")
         self._c(
             "TF_SessionRun",
-            *(session, None, outputs(feed[0] for feed in feeds), values, len(feeds)),
+            *(session, options, outputs(feed[0] for feed in feeds), values, len(feeds)),
             *(outputs(name for name, _ in fetches.values()), results, len(fetches)),
-            *(None, 0, None, self._status),
+            *(None, 0, trace, self._status),
         )
         self._check()
-        return {
+        answer = {
             key: self._array(result, dtype)
             for (key, (_, dtype)), result in zip(fetches.items(), results)
         }
+        return answer, ctypes.string_at(*(ctypes.c_size_t * 2).from_address(trace))
 
     def _tensor(self, dtype, array):
         size = array.size * _STRING_BYTES if dtype == _STRING else array.nbytes
@@ -154,7 +177,7 @@ def _main(file):
         try:
             answers.append(runtime.run(*call))
         except LoaderError as error:
-            answers.append(str(error))
+            answers.append((str(error), b""))
     assert not {"jax", "tensorflow"} & sys.modules.keys()
     file.write_bytes(pickle.dumps(answers))
 

@@ -13,6 +13,8 @@ from .walk import BRANCHES, CALLS, LOOPS, bodies, origin, walk
 
 # How `save` names the mutex that makes requests to a stateful model take turns.
 STATE_MUTEX_PREFIX = "jax2tf_state_"
+# How it names the ops that choose between a model's forms. Zero takes the plain ops.
+FORM_CHOICE = "jax2tf_form_choice"
 
 _TABLE_READS = ("LookupTableFind", "LookupTableSize", "LookupTableExport")
 # TensorFlow calls these stateful, but any state of theirs ends with the call.
@@ -42,12 +44,18 @@ def is_state_lock(op: tf.Operation) -> bool:
     return name.startswith(STATE_MUTEX_PREFIX)
 
 
+def chooses_a_form(op: tf.Operation) -> bool:
+    """Both forms give the same values, so the choice is no state."""
+    name = op.name.rpartition("/")[2]
+    return op.type in ("ReadVariableOp", "SelectV2") and name.startswith(FORM_CHOICE)
+
+
 def kind(op: tf.Operation) -> Kind:
     if op.type in RANDOM_OPS:
         return Kind.RANDOM
     if op.type in (*CALLS, *LOOPS, *BRANCHES, "Identity") or op.type.startswith(_SELF_CONTAINED):
         return Kind.PURE
-    if not op.op_def.is_stateful or is_state_lock(op):
+    if not op.op_def.is_stateful or is_state_lock(op) or chooses_a_form(op):
         return Kind.PURE
     if op.type.startswith(_TABLE_READS):
         return Kind.TABLE_READ

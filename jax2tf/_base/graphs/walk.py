@@ -59,10 +59,14 @@ def all_nodes(graph_def: tf.compat.v1.GraphDef) -> Iterator[tf.compat.v1.NodeDef
 
 
 def reachable_nodes(
-    graph_def: tf.compat.v1.GraphDef, also_called: Iterable[str] = ()
+    graph_def: tf.compat.v1.GraphDef,
+    also_called: Iterable[str] = (),
+    never_called: Iterable[str] = (),
 ) -> Iterator[tf.compat.v1.NodeDef]:
     """The nodes that a server, or a call of those functions, can run. A saved gradient's can't."""
     unvisited = {function.signature.name: function for function in graph_def.library.function}
+    for name in never_called:
+        del unvisited[name]
     called = [unvisited[name] for name in also_called if name in unvisited]
     pending = [*graph_def.node, *(node for function in called for node in function.node_def)]
     while pending:

@@ -1,0 +1,127 @@
+"""Choosing the shapes that a signature's XLA form serves, from estimates of its program alone.
+
+XLA compiles once for each shape and never frees the result, so it gets only shapes that warm-up
+can cover: the declared ones and, where plain ops are much slower, a few batch sizes to pad to.
+"""
+
+import dataclasses
+from collections.abc import Callable, Collection, Mapping, Sequence
+
+import numpy as np
+
+from jax2tf.primitives.program import XlaProgram
+
+type Shape = Mapping[str, int]  # the value of each dimension variable
+
+_MAX_DECLARED, _MAX_ADDED = 128, 16
+# Plain ops keep an undeclared batch unless they take this many times as long as XLA would.
+_WORTH_PADDING = 1.3
+# The time for a padded batch over that for its exact size. Later entries need fewer sizes.
+_ALLOWED_WASTE = (1.2, 1.25, 1.33, 1.5, 2, 4)
+_ESTIMATED_ROWS = (1, 4, 16, 64, 256, 1024)
+_SECONDS_PER_CHUNK = 50e-6
+_VECTOR_ROWS = 8  # CPUs compute this many numbers at once
+
+
+@dataclasses.dataclass(frozen=True)
+class Padding:
+    """How the batches that are not declared run.
+
+    Attributes:
+      batch: the dimension variable.
+      added: the batch sizes that are compiled besides the declared ones.
+      starts, chunks: from `starts[i]` rows up to the next start, a batch is filled to a multiple of
+        `chunks[i]` rows, and XLA runs that many at a time. Where that is 0, plain ops run.
+    """
+
+    batch: str
+    added: list[int]
+    starts: list[int]
+    chunks: list[int]
+
+
+@dataclasses.dataclass(frozen=True)
+class XlaShapes:
+    declared: list[Shape]
+    padding: Padding | None
+
+    @property
+    def compiled(self) -> list[Shape]:
+        if self.padding is None:
+            return self.declared
+        return [*self.declared, *({self.padding.batch: rows} for rows in self.padding.added)]
+
+
+def choose(
+    program: XlaProgram,
+    declared: Sequence[Shape],
+    pays: Callable[[Shape], bool],
+    batch: str | None,
+) -> XlaShapes | None:
+    """None if XLA serves nothing. `batch` is the only variable, if rows are independent."""
+    declared = declared[:_MAX_DECLARED]
+    served = [shape for shape in declared if pays(shape)]
+    padding = None
+    if batch is not None:
+        refused = [shape[batch] for shape in declared if shape not in served]
+        padding = _padding(program, batch, [shape[batch] for shape in served], refused)
+    return XlaShapes(served, padding) if served or padding else None
+
+
+def _padding(
+    program: XlaProgram, batch: str, served: Sequence[int], refused: Collection[int]
+) -> Padding | None:
+    points = sorted({*_ESTIMATED_ROWS, max([1, *served, *refused]) + 1})
+    rows = np.arange(points[-1] + 1)  # each array below has an entry for each of these
+    estimates = np.array([program.seconds({batch: n}) for n in points])
+    plain, exact = (np.interp(rows, points, column) for column in estimates.T)
+    wanted = (plain > _WORTH_PADDING * exact) & (rows > 0) & ~np.isin(rows, list(refused))
+    if not (wanted & ~np.isin(rows, served)).any():
+        return None
+    for waste in _ALLOWED_WASTE:
+        sizes = _covering(exact, wanted, served, refused, waste)
+        if len(sizes) <= len(served) + _MAX_ADDED:
+            break
+    seconds = np.array([_seconds(exact, rows, size) for size in sizes])
+    is_apt = np.array([_is_apt(exact, rows, size, waste) for size in sizes])
+    chunks = np.array(sizes)[np.where(is_apt, seconds, np.inf).argmin(axis=0)]
+    chunks[~wanted] = 0
+    if wanted[-1]:  # this entry stands for all larger batches too
+        chunks[-1] = max(sizes)
+    starts = np.flatnonzero(np.diff(chunks, prepend=-1))
+    return Padding(batch, sorted(sizes[len(served) :]), starts.tolist(), chunks[starts].tolist())
+
+
+def _covering(
+    exact: np.ndarray,
+    wanted: np.ndarray,
+    served: Sequence[int],
+    refused: Collection[int],
+    waste: float,
+) -> list[int]:
+    """`served`, and then enough sizes that one of them is apt for each wanted batch."""
+    rows, sizes, lacking = np.arange(len(exact)), list(served), wanted.copy()
+    for size in sizes:
+        lacking &= ~_is_apt(exact, rows, size, waste)
+    while lacking.any():
+        first = int(lacking.argmax())
+        larger = np.setdiff1d(rows[first:], list(refused))
+        options = larger[_is_apt(exact, first, larger, waste)]
+        whole_vectors = options[options % _VECTOR_ROWS == 0]
+        sizes.append(int(whole_vectors[-1] if whole_vectors.size else options[-1]))
+        lacking &= ~_is_apt(exact, rows, sizes[-1], waste)
+    return sizes
+
+
+def _is_apt(
+    exact: np.ndarray, rows: np.ndarray | int, size: np.ndarray | int, waste: float
+) -> np.ndarray:
+    """Rows may cost more than the estimate says, so their number is bounded as well."""
+    computed = -(-rows // size) * size
+    has_few_copies = computed < waste * rows + _VECTOR_ROWS
+    return has_few_copies & (_seconds(exact, rows, size) <= waste * exact[rows])
+
+
+def _seconds(exact: np.ndarray, rows: np.ndarray | int, size: np.ndarray | int) -> np.ndarray:
+    count = -(-rows // size)
+    return count * (exact[size] + (count > 1) * _SECONDS_PER_CHUNK)
