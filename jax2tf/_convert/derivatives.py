@@ -14,8 +14,11 @@ from jax.extend import core
 
 from .._base.dtypes import is_differentiable
 from .._base.embedded import SILENCED, embedded_functions
+from .._base.errors import ConversionError
+from .._base.graphs.effects import PYTHON_CALLS
 from .._base.jaxprs import argument_specs, equations, first_callback
 from .._base.rerun import rerun
+from .._compat.tensorflow.tf_runtime import is_saving
 from .open_convolutions import with_separate_padding
 
 type Arrays = list[jax.Array]
@@ -35,7 +38,17 @@ def vjp_jaxpr(jaxpr: core.Jaxpr, varied: Sequence[int]) -> core.Jaxpr:
         return _conjugated(pullback(_conjugated(cotangents))[0])
 
     results = [jaxpr.out_avals[index] for index in differentiable(jaxpr.out_avals)]
-    return jax.make_jaxpr(vjp)(argument_specs(jaxpr.in_avals), argument_specs(results))
+    derived = jax.make_jaxpr(vjp)(argument_specs(jaxpr.in_avals), argument_specs(results))
+    if is_saving() and _calls_python(derived) and not _calls_python(jaxpr):
+        raise ConversionError(
+            "the gradient calls tf.py_function or tf.numpy_function, which a SavedModel cannot "
+            "carry. Write that step with TensorFlow ops."
+        )
+    return derived
+
+
+def _calls_python(jaxpr: core.Jaxpr) -> bool:
+    return any(f.summary.op_types.intersection(PYTHON_CALLS) for f in embedded_functions(jaxpr))
 
 
 def jvp_jaxpr(jaxpr: core.Jaxpr, varied: Sequence[int]) -> core.Jaxpr:

@@ -153,4 +153,8 @@ def test_python_code_in_call_tf_is_refused_before_it_runs(tmp_path):
     fn = jax2tf.call_tf(lambda x: tf.ensure_shape(record(x), x.shape))
     with pytest.raises(jax2tf.ConversionError, match=r"call_tf\(<lambda>\) calls tf.py_function"):
         jax2tf.save(tmp_path / "model", jax.jit(fn), [X])
+    backward = jax.custom_vjp(lambda x: x)
+    backward.defvjp(lambda x: (x, None), lambda _, slope: (fn(slope),))
+    with pytest.raises(jax2tf.ConversionError, match=r"the gradient calls tf\.py_function"):
+        jax2tf.save(tmp_path / "model", backward, [X], trainable=True)
     assert not seen
