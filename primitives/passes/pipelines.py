@@ -23,7 +23,6 @@ from .layout import (
     channels_last,
     early_slice,
     flip_kernel,
-    gather_rows,
     keep_apart,
     lazy_broadcast,
     matmul,
@@ -137,12 +136,11 @@ _FOR_TENSORFLOW = [
 
 _KEEP_APART = (broadcast_operands.lengthen_rows, keep_apart.swish, keep_apart.bias)
 _MARK_SUMS = Pass("mark summed operands", summed_operands.mark_summed_operands)
-_GATHER_ROWS = Pass("transpose by gathering", only(*simplify.PATTERNS, gather_rows.transpose))
 
 PIPELINES = {
     profiles.PORTABLE: Pipeline(
         _FOR_TENSORFLOW,
-        [Pass("avoid slow kernels", only(*_KEEP_APART)), _MARK_SUMS, _GATHER_ROWS, _HOIST],
+        [Pass("avoid slow kernels", only(*_KEEP_APART)), _MARK_SUMS, _HOIST],
     ),
     profiles.EXECUTOR: Pipeline(
         _FOR_TENSORFLOW,
@@ -152,7 +150,6 @@ PIPELINES = {
                 only(*_KEEP_APART, keep_apart.bias_of_long_sums, idle_mask.skip),
             ),
             _MARK_SUMS,
-            _GATHER_ROWS,
             Pass("update loop state in place", update_in_place.update_in_place),
             Pass("widen small int8 weights before loops", int8.widen_before_loops),
             _HOIST,

@@ -27,7 +27,6 @@ one_to_one(
         "fused.apart": apart,
         "fused.bias_add": lambda y, bias: tf.nn.bias_add(y, bias),
         "fused.log_softmax": lambda x: tf.raw_ops.LogSoftmax(logits=x),
-        "fused.take": lambda x, at, *, axis: tf.raw_ops.GatherV2(params=x, indices=at, axis=axis),
     }
 )
 

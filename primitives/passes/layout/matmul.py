@@ -3,16 +3,14 @@
     dot(transpose(a), b)   -> transpose(dot(a, b))
     w @ x                  -> transpose(x.T @ w.T), with the weights on the right
     x[b, t, i] @ w         -> reshape(x[b * t, i] @ w)
-    (q @ k) * c            -> (q * c) @ k
 
-All but the last only relabel axes, and sum the same products. The last changes the rounding, and is
-kept to moderate constants so that the scaled operand keeps its range.
+They only relabel axes, and sum the same products.
 """
 
 import math
 from collections.abc import Sequence
 
-from ...ir import Editor, Node, Value, free_axes, matches, producer, scalar_of
+from ...ir import Editor, Node, Value, free_axes, matches, producer
 
 type Axes = Sequence[int]
 
@@ -137,7 +135,7 @@ def _reads_transposed(node: Node | None, weights: Value) -> bool:
 
 @matches("dot_general")
 def batch_axes_first(edit: Editor, node: Node) -> Value | None:
-    """Spells out the transposes that a batched product's rule would add, for `gather_rows`."""
+    """Spells out the transposes that a batched product's rule would add, so that they fold."""
     contracted, batch = node.params["dimension_numbers"]
     leading = tuple(range(len(batch[0])))
     if all(tuple(axes) == leading for axes in batch):
@@ -148,22 +146,4 @@ def batch_axes_first(edit: Editor, node: Node) -> Value | None:
     return _dot(edit, node, a, b, summed, (leading, leading))
 
 
-@matches("mul", "div", dtype="float32")
-def scale_an_operand(edit: Editor, node: Node) -> Value | None:
-    """(q @ k) * c -> (q * c) @ k, from where the scale can reach the weights that make q."""
-    y, scale = node.inputs
-    if node.op == "mul" and y.ndim == 0:
-        y, scale = scale, y
-    dot, number = producer(y, "dot_general"), scalar_of(scale)
-    if not dot or not number or scale.ndim or edit.is_shared(y) or not 1e-4 < abs(number) < 1e4:
-        return None
-    if not dot.params["dimension_numbers"][1][0] or any(v.dtype != y.dtype for v in dot.inputs):
-        return None
-    assert node.primitive
-    operands = list(dot.inputs)
-    smaller = 1 if operands[1].known_size < operands[0].known_size else 0
-    operands[smaller] = edit.arithmetic(node.primitive, operands[smaller], scale)
-    return edit.copy(dot, operands, y.shape)
-
-
-PATTERNS = (absorb_transposes, weights_on_the_right, keep_last_axis, to_matrices, scale_an_operand)
+PATTERNS = (absorb_transposes, weights_on_the_right, keep_last_axis, to_matrices)

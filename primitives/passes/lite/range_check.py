@@ -35,7 +35,7 @@ _LARGEST = float(np.finfo(np.float32).max) + 2.0**102
 _MOVES = frozenset(
     """
     broadcast_in_dim concatenate copy dynamic_slice dynamic_update_slice gather pad reshape rev
-    select_n slice split squeeze stack stop_gradient tile transpose unstack fused.take
+    select_n slice split squeeze stack stop_gradient tile transpose unstack
     """.split()  # noqa: SIM905
 )
 _NO_LARGER = frozenset(

@@ -80,11 +80,11 @@ def test_group_norm_makes_few_passes():
     assert kernels["Transpose"] == 2
 
 
-def test_attention_uses_native_softmax_and_folds_its_scale():
+def test_attention_uses_native_softmax():
     layer = nn.MultiHeadDotProductAttention(4)
     kernels = check(layer.apply, layer.init(KEY, X), X)
     assert (kernels["Softmax"], kernels["BatchMatMulV2"], kernels["Transpose"]) == (1, 2, 4)
-    assert not {"Mul", "RealDiv", "Sum"} & kernels.keys()
+    assert not kernels["Sum"]
 
 
 @pytest.mark.parametrize("width", [3, 16, 37, 200])
@@ -94,18 +94,6 @@ def test_attention_spreads_nan_over_the_whole_row(width):
         plane[rows, rows % width] = special
     scores[2, 0] = -np.inf
     check(lambda values, scores: jax.nn.softmax(scores) @ values, rand(width, 4), scores)
-
-
-def test_wide_heads_move_as_rows():
-    layer, x = nn.MultiHeadDotProductAttention(2), X[..., :64]
-    kernels = check(layer.apply, layer.init(KEY, x), x)
-    assert (kernels["GatherV2"], kernels["Transpose"]) == (4, 0)
-
-
-@pytest.mark.parametrize("order", [(1, 0, 2, 3), (2, 0, 1, 3), (2, 1, 0, 3), (0, 2, 1, 3)])
-@pytest.mark.parametrize("batch", [0, 3])
-def test_rows_move_in_any_order(order, batch):
-    assert check(lambda _, x: x.transpose(order), (), rand(batch, 20, 7, 32))["GatherV2"] == 1
 
 
 def test_a_decoding_step_uses_the_kernels_that_start_at_once():
@@ -133,8 +121,3 @@ def test_a_residual_that_starts_as_an_image_stays_a_matrix():
     graph = run_optimized(net, rand(80, 80) / 9, rand(2, 8, 8, 80)).program.graph
     assert [node.output.ndim for node in graph.nodes if node.op == "add"] == [2, 2, 2]
     check(net, rand(80, 80) / 9, rand(2, 8, 8, 80))
-
-
-def test_small_heads_move_as_rows():
-    kernels = check(lambda _, x: x.swapaxes(1, 2), (), rand(2, 6, 4, 16))
-    assert (kernels["GatherV2"], kernels["Transpose"]) == (1, 0)

@@ -7,7 +7,6 @@ import pytest
 from jax import lax
 
 from jax2tf.primitives.ir import cost
-from jax2tf.primitives.passes.layout import gather_rows
 from tests.support.optimized import assert_close, check, run_optimized
 
 
@@ -98,7 +97,6 @@ def random_program(seed):
 def test_random_chain(seed, monkeypatch):
     if seed % 4 < 3:  # so that the rewrites for large tensors fire
         monkeypatch.setattr(cost, "SMALL", 0)
-        monkeypatch.setattr(gather_rows, "_SHORTEST_ROW", 2)
     x = np.random.default_rng(seed).standard_normal((1 + seed % 3, 4, 4, 6), np.float32)
     program, batched = random_program(seed), seed % 2 == 0
     # The steps depend on which sizes are symbolic, so JAX must trace the same shapes.
@@ -138,7 +136,6 @@ def random_block(seed):
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_random_block_between_dense_layers(seed, monkeypatch):
-    monkeypatch.setattr(gather_rows, "_SHORTEST_IF_SMALL", 2)
+def test_random_block_between_dense_layers(seed):
     x = np.random.default_rng(seed).standard_normal((2, 7), np.float32)
     check(random_block(seed), (), x, tolerance=5e-5, batched=seed % 2 == 0)
