@@ -11,7 +11,8 @@ import numpy as np
 import tensorflow as tf
 from jax.extend import core
 
-from jax2tf.primitives.ir import profiles
+from jax2tf.primitives.ir import from_jaxpr, profiles
+from jax2tf.primitives.ir.editor import remove_dead_nodes
 from jax2tf.primitives.program import Program
 from jax2tf.primitives.xla_program import faster_on_cpu
 
@@ -148,7 +149,8 @@ class Computation:
         with self._as_traced():
             target, jaxpr = self._options.target, self.jaxpr
             platforms = target.platforms or [jax.export.default_export_platform()]
-            if "cpu" in platforms and not any(map(any, self._shardings or ())):
+            # The gradient that a frozen model carries is seldom run, and slows every save.
+            if "cpu" in platforms and not (self._fixed or any(map(any, self._shardings or ()))):
                 jaxpr = faster_on_cpu(self._expanded) or jaxpr
             return Module(jaxpr, target, name=self._name, shardings=self._shardings)
 
@@ -224,16 +226,17 @@ class Computation:
         return None
 
     def gradient_reads(self, index: int) -> bool:
-        """Whether the gradient, as plain ops, needs that argument."""
+        """Whether the gradient needs that argument."""
         return index in self._read_by_gradient
 
     @functools.cached_property
     def _read_by_gradient(self) -> set[int]:
         try:
             with self._as_traced():
-                graph = self._vjp._program.graph
+                graph = from_jaxpr(self._vjp._expanded)
         except Exception:  # `_backward` will meet it again, and store it in the model
             return set()
+        remove_dead_nodes(graph, set())
         readers = graph.readers()
         return {index for index, value in enumerate(graph.inputs) if readers[value]}
 

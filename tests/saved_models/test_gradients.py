@@ -242,3 +242,17 @@ def test_trainable_means_that_a_gradient_exists(tmp_path):
     fn, w, x = lambda w, x: lax.conv(x, w, (2,), "SAME").sum(2), floats(2, 1, 3), floats(2, 1, 7)
     model = reloaded(tmp_path, fn, [tf.TensorSpec([None, 1, None])], w, trainable=True)
     assert_same(taped(model, x), slope(lambda x: fn(w, x), x))
+
+
+def test_a_long_gradient_leaves_the_model_free_of_xla(tmp_path):
+    def fn(w, x):
+        for _ in range(70):
+            x = abs(x * w) - 0.1
+        return x
+
+    w, x = 1 + floats(4) / 50, floats(2, 4)
+    report = jax2tf.save(tmp_path, fn, [ROWS], w)
+    assert not report.serving_flags
+    assert_same(taped(tf.saved_model.load(str(tmp_path)), x), slope(lambda x: fn(w, x), x), 1e-4)
+    model = jax2tf.load(tmp_path)
+    assert_same(slope(model, x), slope(lambda x: fn(w, x), x), 1e-4)

@@ -27,6 +27,9 @@ from .variables import Variables
 _OBSTACLES = frozenset({XLA_OP, "Bitcast", "StopGradient", *LOOPS, *BRANCHES})
 # A second derivative is about ten times the size of its program, and slows each save and load.
 _MAX_EQUATIONS_FOR_SECOND_ORDER = 50
+# A long gradient is many times quicker to save and to load as one XLA op. No server runs it, and
+# TensorFlow in Python always has XLA.
+_MAX_EQUATIONS_FOR_PLAIN_OPS = 200
 
 
 class InputGradient:
@@ -44,7 +47,10 @@ class InputGradient:
     ) -> None:
         self._function, self._folded = function, folded
         self._jaxpr, self._parameters = function.traced.jaxpr, function.traced.parameters
-        is_short = len(list(equations(self._jaxpr))) <= _MAX_EQUATIONS_FOR_SECOND_ORDER
+        length = len(list(equations(self._jaxpr)))
+        if backend == "auto" and length > _MAX_EQUATIONS_FOR_PLAIN_OPS:
+            backend = "xla"
+        is_short = length <= _MAX_EQUATIONS_FOR_SECOND_ORDER
         options = ComputationOptions(
             backend, target, saves_second_order=is_short and backend != "xla"
         )
