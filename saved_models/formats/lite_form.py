@@ -10,7 +10,10 @@ import tensorflow as tf
 from jax2tf._base.errors import ConversionError, import_extra
 from jax2tf._base.sizes import Sizes
 from jax2tf._compat.tensorflow.lite import ConverterError, keep_infinities
+from jax2tf.primitives.ir import sweep
 from jax2tf.primitives.passes.lite.range_check import add_range_check
+from jax2tf.primitives.passes.lite.splits import split_by_slicing
+from jax2tf.primitives.passes.lite.unroll import unroll_short_scans
 
 from ..capture.traced_signature import TracedSignature
 from ..store.engines import IN_RANGE, Choice
@@ -25,12 +28,12 @@ class LiteForm:
     """Collects signatures, and converts any choice of their shapes to one file."""
 
     def __init__(self) -> None:
-        import_extra("ai_edge_litert", "tflite")
         self._variables: dict[Hashable, tf.Variable] = {}
         self._functions: dict[str, Concrete] = {}
 
     def add(self, function: TracedSignature, choices: Sequence[Choice]) -> None:
         """Raises ConversionError if LiteRT cannot be trusted with the signature."""
+        import_extra("ai_edge_litert", "tflite")
         if function.stages:
             raise ConversionError("it has preprocess or postprocess, which only TensorFlow runs")
         check_portable(function, "TFLite")
@@ -50,6 +53,8 @@ class LiteForm:
 
         arrays = dict(zip(program.graph.inputs, (weight.value for weight in program.weights)))
         with function.dtypes():
+            sweep(program.graph, [split_by_slicing])
+            unroll_short_scans(program.graph)
             add_range_check(program.graph, arrays, largest_size)
         with tf.device("CPU"):
             for weight in program.weights:

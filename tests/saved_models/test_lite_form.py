@@ -27,8 +27,18 @@ def in_a_loop(x):
 
 
 def unstable(x):
-    last = lax.scan(lambda y, _: (y * x, None), x, length=60)[0]
+    """Too long to unroll."""
+    last = lax.scan(lambda y, _: (y * (1 + x / 1000), None), x, length=4000)[0]
     return relu(last - 2 * last)
+
+
+def backwards(x):
+    def step(state, row):
+        low, high = jnp.split(state * row, [1])
+        return jnp.concatenate([high, jnp.tanh(low)]), state.sum()
+
+    last, sums = lax.scan(step, x[0], TABLE, reverse=True)
+    return lax.cond(x[0, 0] > 0, lambda: sums + last[0], lambda: -sums)
 
 
 def masked(x):
@@ -62,6 +72,7 @@ PROGRAMS = {
     "unit vector": lambda x: x / jnp.linalg.norm(x, axis=-1, keepdims=True),
     "mask": masked,
     "loop": in_a_loop,
+    "reversed loop": backwards,
     "unstable loop": unstable,
     "branch": lambda x: lax.cond(x[0, 1] > 0, lambda: relu(jnp.log(x)), lambda: x),
 }
