@@ -13,7 +13,7 @@ EXTRAS = {
         *("grpcio", "tensorflow-serving-api", "uvicorn", "httptools", "uvloop"),
         *("jiter>=0.5", "orjson>=3.9", "prometheus-client>=0.23"),
     ],
-    "tflite": ["ai-edge-litert"],
+    "tflite": ["ai-edge-litert>=2.5"],
     "iree": ["iree-base-compiler", "iree-base-runtime"],
     "examples": [
         *("huggingface_hub", "safetensors", "tokenizers>=1", "scikit-image", "keras>=3", "optax"),

@@ -21,6 +21,7 @@ from benchmarks._loaded import input_name
 from benchmarks._servers import server
 from benchmarks.families import FAMILIES, HELD_OUT, select
 from benchmarks.harness import Call, Row, compare
+from jax2tf.saved_models.store.inspect import inspect
 
 
 def run(*names: str) -> Iterator[Row]:
@@ -51,7 +52,10 @@ def run(*names: str) -> Iterator[Row]:
                     "jax2tf": predict(stub, name, inputs),
                     "upstream": [predict(stub, peer, inputs) for peer in peer_names],
                 }
-                row = compare(f'{name} over gRPC, one row, backend="fastest"', sides, expected)
+                (choice,) = inspect(paths[name] / "1").signatures["serving_default"].choices
+                note = f"{choice.engine}, {choice.milliseconds[choice.engine]} ms in the engine"
+                work = f'{name} over gRPC, one row, backend="fastest"'
+                row = compare(work, sides, expected, note=note)
                 gains.append(row.gain)
                 yield row
     costs = {"jax2tf": 1, "upstream": statistics.geometric_mean(gains)}

@@ -18,6 +18,7 @@ from jax2tf._base.graphs.walk import all_nodes, reachable_nodes
 from jax2tf._base.types import StrPath
 from jax2tf._xla import Reader, Target, written_for
 
+from .store.engines import digest_of_copy
 from .store.folder import GRAPH_FILES, XLA_OP, check_folder, local_path
 from .store.metadata import read_metadata, write_metadata
 from .store.publish import publishing
@@ -102,7 +103,11 @@ def retarget(path: StrPath, destination: StrPath, *, min_tf_version: str = "2.18
         graph = next(source / name for name in GRAPH_FILES if (source / name).exists())
         _restrict(draft.path / GRAPH_FILES[0], like=graph)
         if metadata := read_metadata(source):
-            write_metadata(draft.path, dataclasses.replace(metadata, min_tf_version=reader.name))
+            digest = metadata.lite_digest and digest_of_copy(
+                metadata.lite_digest, source, draft.path
+            )
+            metadata = dataclasses.replace(metadata, min_tf_version=reader.name, lite_digest=digest)
+            write_metadata(draft.path, metadata)
         examples = verify(draft.path).examples if (source / EXAMPLES_FILE).exists() else 0
     modules = rewrite.cache_info().currsize
     return Retargeted(

@@ -1,24 +1,26 @@
 """`save`: trace, write beside the target, reload, compare with JAX, and only then publish."""
 
 import dataclasses
+import functools
 import itertools
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import jax
 import numpy as np
 import tensorflow as tf
 from tqdm import tqdm
 
-from jax2tf._base.errors import ConversionError, ModelError, VerificationError, first_line
+from jax2tf._base.errors import ConversionError, ModelError, first_line
 from jax2tf._base.types import PyTree, StrPath
 from jax2tf._xla import Target
 
 from .capture.garbage import release, without_full_collections
 from .capture.signature import Signature, check_name
 from .capture.traced_signature import TracedSignature
+from .fastest.decision import Decision, write_fastest
 from .formats.saved_model.settings import Backend, SaveSettings
 from .formats.saved_model.writer import Written, write
 from .store import records, user_files
@@ -95,7 +97,8 @@ def save(
       tolerance: the largest absolute error to accept in the float outputs, or a dict of them by
         the outputs' names. By default it follows from the precision of each output.
       backend: "auto" for plain ops, and an XLA form where that pays; "tf" for plain ops alone;
-        "xla" for one XlaCallModule; or "fastest", to time "auto" and "xla" and keep the better.
+        "xla" for one XlaCallModule; or "fastest", to time plain ops, XLA and LiteRT at each
+        declared shape, and keep the winner.
       precision: "bfloat16" runs matrix products and convolutions in that type. "int8" stores
         large matrices in that type, and rounds the rows that they multiply as the model runs.
       trainable: keeps the original weights and JAX's gradient, for fine-tuning in TensorFlow.
@@ -138,17 +141,17 @@ def save(
     target = Target(release, _DEFAULT_PLATFORMS if platforms is None else platforms)
     # The model is verified here, on the CPU.
     target = dataclasses.replace(target, platforms=["cpu", *(target.platforms or ())])
-    # Each candidate puts its own back end in these settings.
     settings = SaveSettings("auto", target, precision, bool(trainable), _buckets(batch_buckets))
-    candidates = _candidates(backend, settings, signatures, platforms)
+    chosen, reason = _backend(backend, settings, signatures, platforms)
+    settings = dataclasses.replace(settings, backend=chosen)
     check_target(path, version)
 
-    steps = 3 + 2 * len(candidates)
     layout = "{desc} {bar} {n}/{total} [{elapsed}]"
-    bar = tqdm(desc="Tracing", total=steps, leave=False, disable=None, bar_format=layout)
+    bar = tqdm(desc="Tracing", total=5, leave=False, disable=None, bar_format=layout)
     with bar, without_full_collections():
 
         def step(text: str) -> None:
+            bar.total = max(bar.total, bar.n + 2)  # a model may be written more than once
             bar.update()
             bar.set_description_str(text)
 
@@ -158,7 +161,15 @@ def save(
         checks = Checks(functions, tolerance, store_examples, reduction, settings.batch_buckets)
         export = _Export(functions, settings, checks, step)
         with publishing(path, version) as draft:
-            export.write_best(draft.path, candidates)
+            write_draft = functools.partial(export.write, draft.path)
+            if backend == "fastest" and chosen == "auto":
+                decision = write_fastest(
+                    draft.path, functions, checks.reference, settings, write_draft
+                )
+            else:
+                write_draft(settings)
+                decision = Decision(reason)
+            export.write_records(draft.path, decision)
             if min_tf_version is not None:
                 require_release(check_folder(draft.path), min_tf_version)
             report = inspect(draft.path)
@@ -204,13 +215,13 @@ def _buckets(sizes: Sequence[int] | None) -> list[int]:
     return sorted(set(map(int, sizes)))
 
 
-def _candidates(
+def _backend(
     backend: Backend | Literal["fastest"],
     settings: SaveSettings,
     signatures: Mapping[str, Signature],
     platforms: Sequence[str] | None,
-) -> dict[Backend, str]:
-    """The back ends to try, each with the reason for it if that is known already."""
+) -> tuple[Backend, str]:
+    """The back end to write, with the reason for it if that is known already."""
     if backend not in _BACKENDS:
         raise ValueError(f"backend must be one of {_BACKENDS}, but got {backend!r}.")
     if settings.precision not in (choices := tuple(_PRECISIONS)):
@@ -220,21 +231,20 @@ def _candidates(
         raise ConversionError(
             'an exported function is XLA code, so backend="tf" needs its Python function instead.'
         )
+    chosen: Backend
     if backend == "tf" or backend == "xla":
-        candidates: dict[Backend, str] = {backend: f'backend="{backend}" was asked for'}
+        chosen, reason = backend, f'backend="{backend}" was asked for'
     elif accelerators := [name for name in platforms or () if name != "cpu"]:
-        candidates = {"xla": f"platforms names {accelerators[0]}"}
+        chosen, reason = "xla", f"platforms names {accelerators[0]}"
     elif is_exported:
-        candidates = {"xla": "an exported function is XLA code already"}
-    elif backend == "fastest" and not settings.precision:
-        candidates = {"auto": "", "xla": ""}
+        chosen, reason = "xla", "an exported function is XLA code already"
     else:
-        candidates = {"auto": ""}
+        chosen, reason = "auto", ""
     if settings.precision and settings.trainable:
         raise ValueError("precision is for inference, so it does not go with trainable=True.")
-    if settings.precision and "xla" in candidates:
-        raise ValueError(f"precision needs plain ops, but {candidates['xla']}.")
-    return candidates
+    if settings.precision and chosen == "xla":
+        raise ValueError(f"precision needs plain ops, but {reason}.")
+    return chosen, reason
 
 
 def _why_rows_stay_apart(function: TracedSignature, buckets: Sequence[int]) -> str | None:
@@ -260,15 +270,9 @@ def _why_rows_stay_apart(function: TracedSignature, buckets: Sequence[int]) -> s
     return reason
 
 
-class _Outcome(NamedTuple):
-    """A model that was written and has passed."""
-
-    folder: Path
-    written: Written
-    checked: Checked
-
-
 class _Export:
+    """Writes and checks a model. The records describe the one that it wrote last."""
+
     def __init__(
         self,
         functions: list[TracedSignature],
@@ -276,54 +280,35 @@ class _Export:
         checks: Checks,
         step: Callable[[str], None],
     ) -> None:
-        self._functions, self._settings = functions, settings
-        self._checks, self._step = checks, step
+        self._functions, self._checks, self._step = functions, checks, step
         self._rows = {f.name: _why_rows_stay_apart(f, settings.batch_buckets) for f in functions}
 
-    def write_best(self, path: Path, candidates: Mapping[Backend, str]) -> None:
-        outcomes, failures = {}, {}
-        for backend in candidates:
-            try:
-                outcomes[backend] = self._try(path.with_name(backend), backend, len(candidates) > 1)
-            except (ConversionError, VerificationError) as error:
-                failures[backend] = error
-        if not outcomes:
-            raise next(iter(failures.values()))
-        backend = min(outcomes, key=lambda name: outcomes[name].checked.milliseconds)
-        best = outcomes[backend]
-        reason = candidates[backend]
-        if len(candidates) > 1:
-            results = [f"{n} took {o.checked.milliseconds:.3g} ms" for n, o in outcomes.items()]
-            results += [f"{name} failed" for name in failures]
-            reason = "on the examples, " + " and ".join(results)
-        path.rmdir()
-        shutil.move(best.folder, path)  # which copies where a folder cannot be renamed
-        self._write_records(path, backend, reason, best)
-
-    def _try(self, folder: Path, backend: Backend, timed: bool) -> _Outcome:
-        settings = dataclasses.replace(self._settings, backend=backend)
+    def write(self, folder: Path, settings: SaveSettings) -> tuple[Written, Checked]:
         try:
-            return self._write_and_check(folder, settings, timed)
+            return self._write_and_check(folder, settings)
         except XlaFormError as error:
             problem = first_line(error)
-        shutil.rmtree(folder)
         settings = dataclasses.replace(settings, has_xla_forms=False)
-        outcome = self._write_and_check(folder, settings, timed)
-        outcome.written.warnings.append(f"the model has no XLA form, since {problem}")
-        return outcome
+        written, checked = self._write_and_check(folder, settings)
+        written.warnings.append(f"the model has no XLA form, since {problem}")
+        return written, checked
 
-    def _write_and_check(self, folder: Path, settings: SaveSettings, timed: bool) -> _Outcome:
+    def _write_and_check(self, folder: Path, settings: SaveSettings) -> tuple[Written, Checked]:
         self._step("Writing the model")
+        shutil.rmtree(folder)
+        folder.mkdir()
         release(self._functions)
         written = write(folder, self._functions, settings, self._rows, self._checks.declared)
         release(self._functions)
         self._step("Comparing it with JAX")
         advice = "" if settings.backend == "xla" else 'backend="xla" runs JAX\'s own program.'
-        checked = self._checks.run(folder, advice, written.xla_forms, timed=timed)
-        return _Outcome(folder, written, checked)
+        checked = self._checks.run(folder, advice, written.xla_forms)
+        self._last = settings, written, checked
+        return written, checked
 
-    def _write_records(self, path: Path, backend: str, reason: str, outcome: _Outcome) -> None:
-        settings, checked = self._settings, outcome.checked
+    def write_records(self, path: Path, decision: Decision) -> None:
+        settings, written, checked = self._last
+        backend, reason = settings.backend, decision.reason
         records.write_cases(path, checked.stored)
         records.write_warmup(path, checked.warmup)
         if settings.batch_buckets and all(map(proof.suits_server_batching, self._functions)):
@@ -331,7 +316,7 @@ class _Export:
         if backend == "auto":
             if not has_xla_module(check_folder(path).meta_graphs[0].graph_def):
                 backend = "tf"
-            reason = reason or _what_it_holds(backend, outcome.written)
+            reason = reason or _what_it_holds(backend, written)
         metadata = Metadata(
             backend=backend,
             reason=reason,
@@ -346,11 +331,13 @@ class _Export:
                     f.outputs,
                     f.is_stateful,
                     checked.largest_errors[f.name],
-                    outcome.written.xla_forms.get(f.name),
+                    written.xla_forms.get(f.name),
                 )
                 for f in self._functions
             },
-            warnings=[*outcome.written.warnings, *checked.warnings],
+            warnings=[*written.warnings, *checked.warnings],
+            choices=list(decision.choices),
+            lite_digest=decision.lite_digest,
         )
         write_metadata(path, metadata)
         user_files.write_checksums(path)

@@ -50,8 +50,9 @@ def load_pools(
     pools = {count: Pool() for count in wanted}
     # The first interpreter packs the weights into a file, which stays mapped once it is deleted.
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, as_engine_errors():
-        has_room = shutil.disk_usage(folder).free > _ROOM_FOR_PACKING * len(content) + _SPARE_BYTES
-        cache = str(Path(folder, "weights")) if has_room else ""
+        if shutil.disk_usage(folder).free < _ROOM_FOR_PACKING * len(content) + _SPARE_BYTES:
+            raise EngineError(f"'{Path(folder).parent}' has no room for its packed weights.")
+        cache = str(Path(folder, "weights"))
         for count, pool in pools.items():
             own = [choice for choice, n in zip(choices, wanted) if n == count]
             for _ in range(max(1, min(cores // count, _MAX_INTERPRETERS))):

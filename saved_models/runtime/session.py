@@ -24,8 +24,8 @@ from .engine import Engine, EngineError
 _log = logging.getLogger(__name__)
 
 # Below this, handing a call to another thread costs about as much as running it.
-_QUICK_SECONDS = 200e-6
-_SLOW_SECONDS = 10 * _QUICK_SECONDS
+QUICK_SECONDS = 200e-6
+_SLOW_SECONDS = 10 * QUICK_SECONDS
 # With one of these, a quick call says nothing about the next.
 _UNPREDICTABLE_OPS = {"While", "StatelessWhile", "NextIteration", XLA_OP}
 
@@ -121,7 +121,7 @@ class LoadedSignature:
         seconds = time.perf_counter() - start
         if quick and seconds > _SLOW_SECONDS:
             self.quick_size = -1
-        elif self._predictable and seconds < _QUICK_SECONDS:
+        elif self._predictable and seconds < QUICK_SECONDS:
             self.quick_size = max(self.quick_size, size)
         return outputs
 

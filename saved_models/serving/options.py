@@ -18,7 +18,7 @@ def _setting(default: Any, text: str, least: float | None = None, most: float | 
 
 @dataclasses.dataclass(frozen=True)
 class ServerOptions:
-    """Names and defaults are TF Serving's, but for `host`, `batch_without_proof` and two limits."""
+    """Names and defaults are TF Serving's, but for `host`, two switches and two limits."""
 
     model_name: str = _setting("default", "The name that clients ask for.")
     model_base_path: str = _setting("", "A folder that holds one numbered folder per version.")
@@ -55,6 +55,9 @@ class ServerOptions:
         False, "Let a label point at a version that is not loaded."
     )
     enable_model_warmup: bool = _setting(True, "Replay warm-up requests before serving a version.")
+    enable_litert: bool = _setting(
+        True, 'Use LiteRT on the CPU for the shapes at which backend="fastest" chose it.'
+    )
     enable_serialization_as_tensor_content: bool = _setting(
         False, "Send gRPC replies as packed bytes, which is faster for large outputs."
     )

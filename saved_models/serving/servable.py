@@ -16,6 +16,7 @@ from jax2tf._base.types import NamedArrays
 
 from ..runtime.batching import Batching
 from ..runtime.engine import Engine, EngineError
+from ..runtime.served import with_lite
 from ..runtime.session import SessionEngine
 from ..store.folder import DEFAULT_SIGNATURE
 from ..store.records import BATCHING_FILE, MAX_WARMUP_RECORDS, WARMUP_FILE
@@ -76,8 +77,13 @@ class Servable:
         self.endpoints = {
             name: Endpoint(name, self.definitions[name], session) for name in session.signatures
         }
+        # TensorFlow answers what LiteRT cannot, so it is warmed up for every shape first.
         if options.enable_model_warmup and (path / WARMUP_FILE).exists():
             self._warm_up(session)
+        if options.enable_litert:
+            engine = with_lite(session, path, options.tensorflow_intra_op_parallelism)
+            for endpoint in self.endpoints.values():
+                endpoint.engine = engine
 
     def endpoint(self, name: str, if_missing: StatusCode) -> Endpoint:
         """The signature that a request names. REST and gRPC differ in their code for none."""

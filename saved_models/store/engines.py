@@ -1,5 +1,6 @@
 """Which engine `backend="fastest"` chose for each shape, and the TFLite file that it may store."""
 
+import contextlib
 import dataclasses
 import hashlib
 from pathlib import Path
@@ -13,8 +14,11 @@ IN_RANGE = "in_range"
 # The index holds a checksum of each weight.
 _SOURCES = ("saved_model.pb", "variables/variables.index")
 
-type EngineName = Literal["plain ops", "XLA", "LiteRT", "LiteRT on one thread"]
+# "TensorFlow" stands for a signature that has only one form there.
+type EngineName = Literal["TensorFlow", "plain ops", "XLA", "LiteRT on one thread", "LiteRT"]
 type ShapeKey = tuple[str, frozenset[tuple[str, tuple[int, ...]]]]
+
+LITE_ENGINES: tuple[EngineName, ...] = ("LiteRT on one thread", "LiteRT")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,7 +32,7 @@ class Choice:
 
     @property
     def is_lite(self) -> bool:
-        return self.engine in ("LiteRT", "LiteRT on one thread")
+        return self.engine in LITE_ENGINES
 
     @property
     def key(self) -> ShapeKey:
@@ -56,3 +60,12 @@ def lite_digest(folder: Path, content: bytes) -> str:
     for name in _SOURCES:
         digest.update((folder / name).read_bytes())
     return digest.hexdigest()
+
+
+def digest_of_copy(digest: str, source: Path, copy: Path) -> str:
+    """For a copy whose graph computes the same. A digest that did not fit stays as it is."""
+    with contextlib.suppress(OSError):
+        content = (source / LITE_FILE).read_bytes()
+        if lite_digest(source, content) == digest:
+            return lite_digest(copy, content)
+    return digest

@@ -13,6 +13,7 @@ from jax2tf._base.types import StrPath
 
 from . import row_facts
 from .commands import BATCHING_FLAGS, XLA_FLAG, Request, commands
+from .engines import Choice
 from .folder import DEFAULT_SIGNATURE, DRY_RUN_PREFIX, check_folder, local_path
 from .metadata import Metadata, XlaFormMetadata, read_metadata
 from .records import BATCHING_FILE, sample_inputs
@@ -31,6 +32,7 @@ class SignatureReport:
     stateful: bool | None = None
     why_not_batched: str | None = None
     xla_form: XlaFormMetadata | None = None
+    choices: Sequence[Choice] = ()  # what backend="fastest" measured and chose for each shape
 
 
 @dataclasses.dataclass(frozen=True)
@@ -102,6 +104,7 @@ class Report:
             ]
             if signature.xla_form:
                 lines += _xla_form_lines(signature.xla_form)
+            lines += [f"  fastest for {c}" for c in signature.choices[:_MAX_LISTED_SHAPES]]
             if signature.why_not_batched:
                 lines.append(f"  requests must not share a batch: {signature.why_not_batched}")
         servers = self.commands
@@ -192,7 +195,8 @@ def _signatures(
         report = SignatureReport(inputs, outputs, independent, None, reasons.get(name))
         if facts := known.get(name):
             report = dataclasses.replace(report, stateful=facts.stateful, xla_form=facts.xla_form)
-        yield name, report
+        choices = [choice for choice in metadata.choices if choice.signature == name]
+        yield name, dataclasses.replace(report, choices=choices)
 
 
 def _xla_form_lines(form: XlaFormMetadata) -> list[str]:

@@ -8,6 +8,8 @@ from typing import Any
 from jax2tf._base.errors import ModelError
 from jax2tf._base.types import StrPath
 
+from .engines import Choice
+
 # Raise it when a reader of the present format would misread the new one.
 FORMAT_VERSION = 3
 METADATA_FILE = "assets.extra/jax2tf.json"
@@ -45,6 +47,8 @@ class Metadata:
     versions: dict[str, str]
     signatures: dict[str, SignatureMetadata]
     warnings: list[str]
+    choices: list[Choice] = dataclasses.field(default_factory=list)  # of backend="fastest"
+    lite_digest: str | None = None  # if the model has a TFLite form
     format_version: int = FORMAT_VERSION
 
 
@@ -61,7 +65,8 @@ def read_metadata(path: StrPath) -> Metadata | None:
             fields = _from_format_2(fields)
         if fields["format_version"] <= FORMAT_VERSION:
             signatures = {name: _signature(entry) for name, entry in fields["signatures"].items()}
-            return _from_fields(Metadata, fields | {"signatures": signatures})
+            choices = [_from_fields(Choice, entry) for entry in fields.get("choices", ())]
+            return _from_fields(Metadata, fields | {"signatures": signatures, "choices": choices})
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise ModelError(f"'{file}' is truncated or corrupt ({error!r:.200}).") from None
     raise ModelError(
@@ -109,7 +114,7 @@ def write_metadata(path: Path, metadata: Metadata) -> None:
     file.write_text(json.dumps(dataclasses.asdict(metadata), indent=2) + "\n")
 
 
-def _from_fields[T: (Metadata, SignatureMetadata, XlaFormMetadata)](
+def _from_fields[T: (Metadata, SignatureMetadata, XlaFormMetadata, Choice)](
     cls: type[T], fields: dict[str, Any]
 ) -> T:
     """Ignores unknown fields, so that later releases can add some within one format version."""

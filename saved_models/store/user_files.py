@@ -15,16 +15,17 @@ from pathlib import Path
 
 from jax2tf._base.errors import ModelError
 
+from .engines import LITE_FILE
 from .folder import GRAPH_FILES, check_folder
 from .metadata import METADATA_FILE, read_metadata
 from .records import BATCHING_FILE, EXAMPLES_FILE, WARMUP_FILE, batching_parameters, has_own_warmup
 
-# Users write TF Serving's two files too, so a model lists the checksums of those that are ours.
+# Users write TF Serving's two files and TFLite files too, so a model lists the checksums of ours.
 CHECKSUMS_FILE = "assets.extra/jax2tf_checksums"
 # While a model is replaced file by file, this lists the files of the old one and of the new one.
 UNFINISHED_FILE = ".jax2tf-unfinished"
 
-_SERVING_FILES = (WARMUP_FILE, BATCHING_FILE)
+_SERVING_FILES = (WARMUP_FILE, BATCHING_FILE, LITE_FILE)
 _FIXED_NAMES = {
     *("fingerprint.pb", "keras_metadata.pb", "debug/saved_model_debug_info.pb"),
     *(METADATA_FILE, EXAMPLES_FILE, CHECKSUMS_FILE, UNFINISHED_FILE),
@@ -89,6 +90,8 @@ def _is_as_written(folder: Path, name: str) -> bool:
     """Format 1 has no checksums, but its serving files follow from its examples and its buckets."""
     if name == WARMUP_FILE:
         return has_own_warmup(folder)
+    if name == LITE_FILE:
+        return False
     with contextlib.suppress(ModelError):
         if (metadata := read_metadata(folder)) and metadata.batch_buckets:
             written = batching_parameters(metadata.batch_buckets)

@@ -13,7 +13,6 @@ from jax2tf._base.types import NamedArrays
 
 from ..capture.traced_signature import TracedSignature
 from ..runtime.engine import Engine
-from ..runtime.timing import time_calls
 from ..store.folder import DRY_RUN_PREFIX
 from ..store.metadata import XlaFormMetadata
 from ..store.records import Case
@@ -23,7 +22,6 @@ from .deadline import Deadline
 from .reference import Passed, Reference, Request, Tolerance
 from .replay import OnTrial, loaded
 
-_TIMING_SECONDS = 0.1
 _OPT_IN = "store_examples=True stores your own examples instead."
 
 
@@ -35,7 +33,6 @@ class Checked:
     stored: list[Case]
     warmup: list[tuple[str, NamedArrays]]
     warnings: list[str]
-    milliseconds: float  # to answer each example once; 0 if that was not timed
 
 
 class XlaFormError(VerificationError):
@@ -53,7 +50,7 @@ class Checks:
     ) -> None:
         self._functions, self._reduction, self._buckets = functions, reduction, buckets
         start = time.perf_counter()
-        self._reference = Reference(functions, tolerance)
+        self.reference = Reference(functions, tolerance)
         self._deadline = Deadline(time.perf_counter() - start)
         self._private = [
             function
@@ -63,21 +60,18 @@ class Checks:
 
     def declared(self, function: TracedSignature) -> list[dict[str, int]]:
         """The dimension variables of each shape that warm-up can cover."""
-        requests = self._reference.requests(function)
+        requests = self.reference.requests(function)
         if function.preprocess and function in self._private:  # its shapes may depend on values
             requests = examples.stand_ins(function, requests)
         return [sizes for sizes, _ in examples.declared(function, requests, self._buckets)]
 
-    def run(
-        self, folder: Path, advice: str, xla_forms: Mapping[str, XlaFormMetadata], *, timed: bool
-    ) -> Checked:
+    def run(self, folder: Path, advice: str, xla_forms: Mapping[str, XlaFormMetadata]) -> Checked:
         """Raises, with `advice`, unless each form of the model in `folder` gives JAX's values."""
         with contextlib.closing(_Trials(folder, self._functions)) as trials:
-            passed = self._check(self._reference, trials, advice)
+            passed = self._check(self.reference, trials, advice)
             for function in self._functions:
                 if function.signature.independent_rows:
                     _refute_independence(function, passed.cases, trials.engine(xla=False))
-            milliseconds = _best_time(trials.engine(xla=True), passed.cases) if timed else 0
             stored, warnings = passed.cases, list[str]()
             if self._private:
                 stored, warnings = self._stand_ins(trials, advice)
@@ -91,7 +85,7 @@ class Checks:
                 for name, request in untried:
                     engine(name, request)
         errors = {f.name: _largest_error(f, passed) for f in self._functions}
-        return Checked(errors, stored, warmup, [*passed.warnings, *warnings], milliseconds)
+        return Checked(errors, stored, warmup, [*passed.warnings, *warnings])
 
     def _check(self, reference: Reference, trials: _Trials, advice: str) -> Passed:
         plain = reference.check(trials.engine(xla=False), advice, self._reduction)
@@ -114,7 +108,7 @@ class Checks:
         requests: list[Request] = []
         warnings = []
         for function in self._functions:
-            own = self._reference.requests(function)
+            own = self.reference.requests(function)
             if function in self._private:
                 own = examples.stand_ins(function, own)
             requests += [(function, request) for request in own]
@@ -124,14 +118,14 @@ class Checks:
                     f"cannot check it, since it refuses made-up inputs. {_OPT_IN}"
                 )
         try:
-            reference = self._reference.on(requests, self._deadline)
+            reference = self.reference.on(requests, self._deadline)
             cases = self._check(reference, trials, advice).cases
         except (VerificationError, TimeoutError) as error:
             return [], [
                 f"the model has no warm-up requests, and `jax2tf verify` cannot check it. "
                 f"{_OPT_IN} Made-up ones were left out, since {error}"
             ]
-        known = never_compared(self._reference.cases())
+        known = never_compared(self.reference.cases())
         warnings += [
             f"`jax2tf verify` cannot check output '{output}' of signature '{name}', since JAX "
             f"gives no numbers for it on made-up inputs. {_OPT_IN}"
@@ -227,7 +221,3 @@ def _refute_independence(function: TracedSignature, cases: Sequence[Case], engin
             f"independent_rows is True, but in signature '{function.name}', row {index} of an "
             "example gets another answer when it is sent alone. Leave independent_rows out."
         )
-
-
-def _best_time(engine: Engine, cases: Sequence[Case]) -> float:
-    return sum(min(time_calls(engine, c.signature, c.inputs, _TIMING_SECONDS)) for c in cases)

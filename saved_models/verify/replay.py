@@ -2,18 +2,22 @@
 
 import contextlib
 import dataclasses
+from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
 import tensorflow as tf
 
 from jax2tf._base.errors import VerificationError
 from jax2tf._base.types import NamedArrays, StrPath
 
-from ..runtime.engine import EngineError
+from ..runtime.engine import Engine, EngineError
+from ..runtime.served import LiteShapes
 from ..runtime.session import SessionEngine
+from ..store.engines import shape_key
 from ..store.folder import XLA_WORKS, local_path
 from ..store.metadata import read_metadata
-from ..store.records import read_cases
+from ..store.records import Case, read_cases
 from .compare import check, never_compared
 
 
@@ -25,6 +29,7 @@ class Verification:
     unchecked: list[str]  # the outputs whose values were not compared, as "signature/output"
     checked: bool  # whether any was
     xla_runs: bool | None  # whether XLA forms were checked too; None if the model has none
+    lite_runs: bool | None  # the same for a TFLite form
 
     def __str__(self) -> str:
         runtime = f"TensorFlow {tf.__version__}"
@@ -38,6 +43,10 @@ class Verification:
             result += ", both with XLA and as plain ops"
         elif self.xla_runs is not None:
             result += " as plain ops, since its XLA form does not run here"
+        if self.lite_runs:
+            result += ", and so does its form for LiteRT"
+        elif self.lite_runs is not None:
+            result += "; its TFLite form was not checked, since LiteRT is not installed"
         if self.unchecked:
             return (
                 f"{self.path}: {result}, but these were not compared: {', '.join(self.unchecked)}."
@@ -63,6 +72,15 @@ def verify(path: StrPath) -> Verification:
         cases = read_cases(folder)
         errors = [check(case, engine(case.signature, case.inputs)) for case in cases]
         xla_runs = engine.uses_xla_forms()
+        try:
+            lite_runs = None
+            if lite := LiteShapes.read(folder):
+                errors += check_lite(lite, cases, engine)
+                lite_runs = True
+        except ImportError:
+            lite_runs = False
+        except EngineError as error:
+            raise VerificationError(f"the model's TFLite form fails in LiteRT: {error}") from error
     if xla_runs:
         with loaded(folder) as engine:  # again, for the state as it was saved
             engine.use_xla_forms(False)
@@ -73,7 +91,25 @@ def verify(path: StrPath) -> Verification:
     if metadata := read_metadata(folder):
         names += sorted(metadata.signatures.keys() - {case.signature for case in cases})
     checked = len(unchecked) < len(outputs)
-    return Verification(folder, len(cases), max(errors), names, checked, xla_runs)
+    return Verification(folder, len(cases), max(errors), names, checked, xla_runs, lite_runs)
+
+
+def check_lite(lite: LiteShapes, cases: Sequence[Case], tensorflow: Engine) -> list[float]:
+    """The errors of a TFLite form. At a shape that no case has, `tensorflow` stands in for JAX."""
+    errors = []
+    for key, (choice, _) in lite.routes.items():
+        own = [case for case in cases if case.signature == choice.signature]
+        fitting = [case for case in own if shape_key(case.signature, case.inputs) == key]
+        if own and not fitting:
+            case = own[0]
+            inputs = {name: np.resize(case.inputs[name], s) for name, s in choice.shapes.items()}
+            slack = {name: np.asarray(x.max(initial=0)) for name, x in case.slack.items()}
+            expected = tensorflow(case.signature, inputs)
+            fitting = [Case(case.signature, inputs, expected, case.tolerances, slack)]
+        for case in fitting:
+            if (outputs := lite.run(case.signature, case.inputs)) is not None:
+                errors.append(check(case, outputs, "That answer is LiteRT's."))
+    return errors
 
 
 def loaded(path: Path) -> contextlib.closing[OnTrial]:

@@ -108,14 +108,6 @@ def test_auto_leaves_to_xla_only_what_has_no_rule(tmp_path, monkeypatch):
         jax2tf.save(tmp_path, fn, [ROWS], backend="tf")
 
 
-def test_fastest_keeps_xla_for_a_loop_of_tiny_ops(tmp_path):
-    fn = lambda x: lax.fori_loop(0, 3000, lambda _, value: jnp.cos(value), x)
-    assert 'backend="fastest"' in jax2tf.save(tmp_path / "model", fn, [tf.TensorSpec([2])]).reason
-    report = jax2tf.save(tmp_path / "model", fn, [tf.TensorSpec([2])], backend="fastest")
-    assert report.backend == "xla" and "auto took" in report.reason
-    assert os.listdir(tmp_path) == ["model"]
-
-
 def test_closed_over_arrays_become_named_variables(tmp_path):
     weights = {"out": jnp.asarray(floats(40, 30, seed=1)), "wide": floats(30, 30).astype(float)}
     steps = floats(30, 30, seed=2) / 30

@@ -1,0 +1,1 @@
+"""`backend="fastest"`: timing each engine at each declared shape, and keeping the winners."""
