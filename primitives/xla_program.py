@@ -63,10 +63,13 @@ def faster_on_cpu(jaxpr: core.Jaxpr) -> core.Jaxpr | None:
         return None
     graph = from_jaxpr(jaxpr)
     before = _seconds(graph)
-    optimize(graph, [*XLA.shared, *XLA.own])
-    if all(old < _WORTH_A_REWRITE * new for old, new in zip(before, _seconds(graph))):
+    try:
+        optimize(graph, [*XLA.shared, *XLA.own])
+        if all(old < _WORTH_A_REWRITE * new for old, new in zip(before, _seconds(graph))):
+            return None
+        cpu, default = core.jaxpr_as_fun(to_jaxpr(graph)), core.jaxpr_as_fun(jaxpr)
+    except jax.errors.InconclusiveDimensionOperation:  # JAX cannot prove that the new shapes fit
         return None
-    cpu, default = core.jaxpr_as_fun(to_jaxpr(graph)), core.jaxpr_as_fun(jaxpr)
     either = functools.partial(lax.platform_dependent, cpu=cpu, default=default)
     return jax.make_jaxpr(either)(*argument_specs(jaxpr.in_avals))
 

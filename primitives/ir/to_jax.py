@@ -107,13 +107,16 @@ def _while(test: Body, step: Body, initial: Arrays) -> Arrays:
 
 
 def _scan(body: Body, operands: Arrays, *, carried: int, length: Any, reverse: bool) -> Arrays:
-    def step(state: Arrays, rows: Arrays) -> tuple[Arrays, Arrays]:
+    def step(state: Arrays, items: tuple[jax.Array, Arrays]) -> tuple[Arrays, Arrays]:
         # A loop that finds its row by itself is not vectorized.
-        rows = [lax.optimization_barrier(x) if _is_long(x) else x for x in rows]
+        rows = [lax.optimization_barrier(x) if _is_long(x) else x for x in items[1]]
         results = body(*state, *rows)
         return results[:carried], results[carried:]
 
-    final, stacks = lax.scan(step, operands[:carried], operands[carried:], length, reverse)
+    counter = lax.iota(jnp.int32, length)  # `scan` takes a symbolic length only from an operand
+    final, stacks = lax.scan(
+        step, operands[:carried], (counter, operands[carried:]), reverse=reverse
+    )
     return [*final, *stacks]
 
 

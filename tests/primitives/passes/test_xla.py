@@ -150,3 +150,14 @@ def test_accelerators_keep_the_program_of_jax(platform, convolutions):
 def test_a_program_that_gains_nothing_is_left_alone():
     mlp = functools.partial(lambda w, x: jnp.tanh(x @ w), rand(64, 64))
     assert faster_on_cpu(jax.make_jaxpr(mlp)(rand(8, 64))) is None
+
+
+def test_convert_takes_a_scan_of_any_length():
+    def fn(w, x):
+        return lax.scan(lambda h, row: (jnp.tanh(h + row @ w.T), h), x[0], x)[1]
+
+    w, x = rand(128, 128) / 11, rand(5, 1, 128)
+    specs = jax.export.symbolic_args_specs((w, x), (None, "t, ..."))
+    assert faster_on_cpu(jax.make_jaxpr(fn)(*specs))
+    converted = jax2tf.convert(fn, polymorphic_shapes=[None, "t, ..."])
+    assert_close([tf.function(converted, autograph=False)(w, x).numpy()], fn(w, x), 1e-5)
