@@ -71,11 +71,12 @@ def choose(
 def _padding(
     program: XlaProgram, batch: str, served: Sequence[int], refused: Collection[int]
 ) -> Padding | None:
-    points = sorted({*_ESTIMATED_ROWS, max([1, *served, *refused]) + 1})
+    points = sorted({*_ESTIMATED_ROWS, max([1, *served, *refused])})
     rows = np.arange(points[-1] + 1)  # each array below has an entry for each of these
     estimates = np.array([program.seconds({batch: n}) for n in points])
     plain, exact = (np.interp(rows, points, column) for column in estimates.T)
-    wanted = (plain > _WORTH_PADDING * exact) & (rows > 0) & ~np.isin(rows, list(refused))
+    pays = plain > _WORTH_PADDING * exact
+    wanted = pays & (rows > 0) & ~np.isin(rows, list(refused))
     if not (wanted & ~np.isin(rows, served)).any():
         return None
     for waste in _ALLOWED_WASTE:
@@ -86,8 +87,7 @@ def _padding(
     is_apt = np.array([_is_apt(exact, rows, size, waste) for size in sizes])
     chunks = np.array(sizes)[np.where(is_apt, seconds, np.inf).argmin(axis=0)]
     chunks[~wanted] = 0
-    if wanted[-1]:  # this entry stands for all larger batches too
-        chunks[-1] = max(sizes)
+    chunks = np.append(chunks, max(sizes) if pays[-1] else 0)  # for all larger batches
     starts = np.flatnonzero(np.diff(chunks, prepend=-1))
     return Padding(batch, sorted(sizes[len(served) :]), starts.tolist(), chunks[starts].tolist())
 
