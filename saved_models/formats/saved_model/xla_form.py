@@ -1,12 +1,15 @@
 """A signature's second form: one XLA module, and the ops that choose between it and plain ops.
 
-is the shape one of the compiled ones, and does XLA run here?
-  yes: the module
-  no:  check the shapes; is this a batch to pad, and does XLA run here?
-         yes: the module, on one or more chunks of a compiled size
-         no:  plain ops
+does XLA run here?
+  no:  plain ops
+  yes: is the shape one of the compiled ones?
+         yes: the module
+         no:  is this a batch to pad?
+                yes: the module, on one or more chunks of a compiled size
+                no:  plain ops
 """
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
@@ -25,6 +28,8 @@ from ...store.folder import XLA_FORM_MARK
 from .probe import XlaProbe
 from .state import Concrete
 from .xla_shapes import Padding, Shape, XlaShapes
+
+type Run = Callable[[Tensors, Tensors], Tensors]  # from weights and arguments to results
 
 
 class XlaForm:
@@ -49,25 +54,32 @@ class XlaForm:
         weights: Tensors,
         args: Tensors,
         checked: Callable[[Tensors], Tensors],
-        plain: Callable[[Tensors, Tensors], Tensors],
+        plain: Run,
     ) -> Tensors:
         """The program's results. `checked` guards arguments whose shapes may be wrong."""
 
-        def otherwise(is_on: tf.Tensor, weights: Tensors, args: Tensors) -> Tensors:
-            args = [tf.ensure_shape(x, spec.shape) for x, spec in zip(checked(args), specs)]
-            if self.shapes.padding is None:
-                return plain(weights, args)
-            return self._padded(self.shapes.padding, is_on, weights, args, plain)
-
-        # A branch that is not taken still costs a little for each op, unless it is one call.
-        is_on, specs = probe.value(), list(map(tf.TensorSpec.from_tensor, args))
-        known = tf.nest.map_structure(tf.TensorSpec.from_tensor, [is_on, weights])
+        specs = list(map(tf.TensorSpec.from_tensor, args))
         # Grappler would drop the checks if it were told the shapes before them.
-        call = not_inlined(otherwise, [*known, [tf.TensorSpec(None, x.dtype) for x in args]])
-        return self._branch(
-            tf.cast(is_on & self._is_compiled(args), tf.int32),
-            [lambda: call(is_on, weights, args), lambda: self._compiled(*weights, *args)],
-        )
+        unchecked = [tf.TensorSpec(None, x.dtype) for x in args]
+        signature = [list(map(tf.TensorSpec.from_tensor, weights)), unchecked]
+
+        def one_call(run: Run) -> Run:
+            """A branch that is not taken still costs a little for each of its ops."""
+
+            def other_shapes(weights: Tensors, args: Tensors) -> Tensors:
+                pairs = zip(checked(args), specs)
+                return run(weights, [tf.ensure_shape(x, spec.shape) for x, spec in pairs])
+
+            return not_inlined(other_shapes, signature)
+
+        routes = [one_call(plain), lambda weights, args: self._compiled(*weights, *args)]
+        if padding := self.shapes.padding:
+            routes.append(one_call(functools.partial(self._padded, padding, routes[0])))
+        with_xla = tf.where(self._is_compiled(args), 1, 2 if padding else 0)
+        # On a GPU, and under `jit_compile`, which then compiles no other route, the index is 0.
+        index = tf.where(probe.value(), with_xla, 0)
+        index = tf.where(tf.equal(compiled_flag(), 0), index, 0, name=FORM_CHOICE)
+        return self._branch(index, [functools.partial(run, weights, args) for run in routes])
 
     def rehearsal(self) -> Concrete:
         """A function of a scalar that fails unless XLA is on and can read the module.
@@ -98,14 +110,7 @@ class XlaForm:
         sizes = Sizes(shape)
         return [n for aval in self._avals for n in (*sizes.shape(physical_shape(aval)), -1)]
 
-    def _padded(
-        self,
-        padding: Padding,
-        is_on: tf.Tensor,
-        weights: Tensors,
-        args: Tensors,
-        plain: Callable[[Tensors, Tensors], Tensors],
-    ) -> Tensors:
+    def _padded(self, padding: Padding, plain: Run, weights: Tensors, args: Tensors) -> Tensors:
         batched = [
             index
             for index, aval in enumerate(self._avals)
@@ -127,14 +132,12 @@ class XlaForm:
             keep_loops_whole()
             return [_merged(stack)[:rows] for stack in stacks]
 
-        route = tf.where(is_on & (size > 0), 1 + tf.cast(rows > size, tf.int32), 0)
+        route = tf.where(size > 0, 1 + tf.cast(rows > size, tf.int32), 0)
         return self._branch(
             route, [lambda: plain(weights, args), lambda: [y[:rows] for y in run(0)], in_chunks]
         )
 
     def _branch(self, index: tf.Tensor, branches: Sequence[Callable[[], Tensors]]) -> Tensors:
-        """Takes the first on a GPU, and under `jit_compile`, which then compiles no other."""
-        index = tf.where(tf.equal(compiled_flag(), 0), index, 0, name=FORM_CHOICE)
         results = tf.nest.flatten(tf.switch_case(index, list(branches)))
         for result, spec in zip(results, self._results, strict=True):
             result.set_shape(spec.shape)
@@ -159,7 +162,9 @@ def warming(
             copies = [tf.gather(x, first) if n in batched else x for n, x in zip(inputs, args)]
             return tf.add_n([tf.raw_ops.Size(input=y) for y in serve(*copies).values()])
 
-        sizes = tf.constant(padding.added)[: tf.where(probe.value(), len(padding.added), 0)]
+        sizes = tf.constant(padding.added, tf.int32)[
+            : tf.where(probe.value(), len(padding.added), 0)
+        ]
         done = tf.map_fn(run, sizes)
         keep_loops_whole()
         with tf.control_dependencies([done]):
