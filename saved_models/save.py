@@ -320,7 +320,7 @@ class _Export:
         metadata = Metadata(
             backend=backend,
             reason=reason,
-            precision=settings.precision,
+            precision=outcome.written.precision,
             trainable=settings.trainable,
             min_tf_version=settings.target.reader.name,
             batch_buckets=list(settings.batch_buckets),

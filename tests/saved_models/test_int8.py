@@ -70,6 +70,12 @@ def test_a_tolerance_can_be_stricter(tmp_path):
         jax2tf.save(tmp_path, network, [ROWS], PARAMS, precision="int8", tolerance=1e-3)
 
 
+def test_the_report_says_if_nothing_was_quantized(tmp_path):
+    report = jax2tf.save(tmp_path, saving.dense, [saving.ROWS], saving.PARAMS, precision="int8")
+    assert "changed nothing" in str(report)
+    assert "in int8" not in str(report)
+
+
 def test_signatures_share_the_integers(tmp_path):
     functions = {"both": network, "first": lambda params, x: x @ params["first"]}
     model = saving.reloaded(tmp_path, functions, [ROWS], PARAMS, precision="int8")

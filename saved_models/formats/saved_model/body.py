@@ -87,6 +87,10 @@ class Body:
         return self._whole is not None
 
     @property
+    def is_quantized(self) -> bool:
+        return self._program is not None and self._program.is_quantized
+
+    @property
     def regions(self) -> list[str]:
         return self._program.regions if self._program else []
 

@@ -33,6 +33,10 @@ from .xla_shapes import Shape
 
 # Signatures fold shared weights each in their own way, as long as that adds no more than this.
 _MAX_GROWTH = 1.05
+_NOTHING_QUANTIZED = (
+    'precision="int8" changed nothing, since the model has no large, frozen float32 matrix that '
+    "only products read."
+)
 
 
 class Written(NamedTuple):
@@ -40,6 +44,7 @@ class Written(NamedTuple):
     has_whole_program: bool  # whether a signature is one XLA program because of those
     xla_forms: dict[str, XlaFormMetadata]  # by signature
     warnings: list[str]
+    precision: str | None  # the one that was asked for, unless it applied to nothing
 
 
 def write(
@@ -91,11 +96,17 @@ def write(
             setattr(root, function.name, call)
     tf.saved_model.save(root, str(path), signatures, options)
     _finish_graph(path, row_reasons)
+    warnings = [warning for body in bodies for warning in body.warnings]
+    precision = settings.precision
+    if precision == "int8" and not any(body.is_quantized for body in bodies):
+        warnings.append(_NOTHING_QUANTIZED)
+        precision = None
     return Written(
         [region for body in bodies for region in body.regions],
         any(body.is_whole_program for body in bodies),
         {body.function.name: body.xla_form for body in bodies if body.xla_form},
-        [warning for body in bodies for warning in body.warnings],
+        warnings,
+        precision,
     )
 
 
