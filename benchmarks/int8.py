@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 import jax
 import numpy as np
 
-from benchmarks import _language
-from benchmarks._contest import Contest
+from benchmarks import _exporters, _language
+from benchmarks._contest import Contest, base_path
 from benchmarks._loaded import Loaded
 from benchmarks._model import Model, ids
 from benchmarks.families import MODELS
@@ -23,6 +23,10 @@ def run(*names: str) -> Iterator[Row]:
         contest = Contest(name, build())
         ours = contest.save(precision="int8")
         note = accuracy(contest.model, ours)
+        if name == "distilgpt2":  # as constants, its weights take upstream minutes and 7 GB
+            path = _exporters.with_upstream(contest.model, base_path(name, "variables") / "1")
+            contest.upstream = [Loaded(path)]
+            note += "; upstream with variables only"
         for batch in contest.model.batches:
             settings = {"tolerance": 0.1, "target": TARGET, "note": note}
             yield contest.race(ours, batch, 'precision="int8"', both_forms=True, **settings)
