@@ -67,7 +67,9 @@ def _by_kernel(x: jax.Array, weights: jax.Array, summed: int) -> jax.Array:
 
 def _in_groups(x: jax.Array, weights: jax.Array, summed: int, group: int) -> jax.Array:
     """Short sums that XLA fuses with their products, so that it reads each weight once, as int8."""
-    (rows, terms), x = x.shape, lax.optimization_barrier(x.astype(np.int32))
+    rows, terms = x.shape
+    # Unless they are tied to x, XLA widens the weights ahead of a loop, and reads four times more.
+    x, weights = lax.optimization_barrier((x.astype(np.int32), weights))
     if summed == 0:
         x = x.reshape(rows, terms // group, group, 1)
         weights = weights.reshape(1, terms // group, group, -1)
