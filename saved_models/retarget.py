@@ -21,7 +21,7 @@ from jax2tf._xla import Reader, Target, written_for
 from .store.engines import digest_of_copy
 from .store.folder import GRAPH_FILES, XLA_OP, check_folder, local_path
 from .store.metadata import read_metadata, write_metadata
-from .store.publish import publishing
+from .store.publishing.draft import publishing
 from .store.records import EXAMPLES_FILE
 from .store.requirements import needed_nodes, require_release
 from .verify.replay import verify

@@ -23,11 +23,12 @@ from .capture.traced_signature import TracedSignature
 from .fastest.decision import Decision, write_fastest
 from .formats.saved_model.settings import Backend, SaveSettings
 from .formats.saved_model.writer import Written, write
-from .store import records, user_files
+from .store import records
 from .store.folder import DEFAULT_SIGNATURE, check_folder
 from .store.inspect import Report, inspect
 from .store.metadata import Metadata, SignatureMetadata, write_metadata
-from .store.publish import Version, check_target, publishing
+from .store.publishing import user_files
+from .store.publishing.draft import Version, check_target, publishing
 from .store.requirements import has_xla_module, require_release
 from .verify.checks import Checked, Checks, XlaFormError
 from .verify.compare import Reduction

@@ -17,7 +17,7 @@ from ..capture.traced_signature import TracedSignature
 from ..runtime.engine import Engine, EngineError
 from ..store.folder import DEFAULT_SIGNATURE
 from ..store.inspect import fact_lines, readable_size, tensor_lines
-from ..store.publish import publishing_file
+from ..store.publishing.draft import publishing_file
 from ..store.tensors import Tensor
 from ..verify.compare import Reduction
 from ..verify.reference import Reference, Tolerance

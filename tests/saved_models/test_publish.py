@@ -22,9 +22,9 @@ import tensorflow as tf
 
 import jax2tf
 from jax2tf.saved_models.retarget import retarget
-from jax2tf.saved_models.store import in_place
-from jax2tf.saved_models.store import publish as _publish
-from jax2tf.saved_models.store.publish import publishing, publishing_file
+from jax2tf.saved_models.store.publishing import draft as _publish
+from jax2tf.saved_models.store.publishing import in_place
+from jax2tf.saved_models.store.publishing.draft import publishing, publishing_file
 from jax2tf.saved_models.store.records import BATCHING_FILE, WARMUP_FILE, write_warmup
 from jax2tf.saved_models.verify.replay import verify
 from tests.support.saving import ROWS, X, assert_same, floats

@@ -23,8 +23,8 @@ import tensorflow as tf
 from jax2tf._base.errors import Error, ModelError
 from jax2tf._base.types import StrPath
 
+from ..folder import brief, is_saved_model, is_version, local_path, versions
 from . import in_place, user_files
-from .folder import brief, is_saved_model, is_version, local_path, versions
 
 type Version = int | Literal["next"] | None
 

@@ -15,10 +15,10 @@ from pathlib import Path
 
 from jax2tf._base.errors import ModelError
 
-from .engines import LITE_FILE
-from .folder import GRAPH_FILES, check_folder
-from .metadata import METADATA_FILE, read_metadata
-from .records import BATCHING_FILE, EXAMPLES_FILE, WARMUP_FILE, batching_parameters, has_own_warmup
+from ..engines import LITE_FILE
+from ..folder import GRAPH_FILES, check_folder
+from ..metadata import METADATA_FILE, read_metadata
+from ..records import BATCHING_FILE, EXAMPLES_FILE, WARMUP_FILE, batching_parameters, has_own_warmup
 
 # Users write TF Serving's two files and TFLite files too, so a model lists the checksums of ours.
 CHECKSUMS_FILE = "assets.extra/jax2tf_checksums"

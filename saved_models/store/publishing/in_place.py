@@ -11,7 +11,7 @@ import filelock
 
 from jax2tf._base.errors import ModelError
 
-from .folder import GRAPH_FILES
+from ..folder import GRAPH_FILES
 from .user_files import UNFINISHED_FILE, entries, is_folder, users_entries
 
 # How mounts say that they lack an operation. gcsfuse's EMFILE is for a folder with too many files.
