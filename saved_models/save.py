@@ -321,7 +321,7 @@ class _Export:
         metadata = Metadata(
             backend=backend,
             reason=reason,
-            precision=outcome.written.precision,
+            precision=written.precision,
             trainable=settings.trainable,
             min_tf_version=settings.target.reader.name,
             batch_buckets=list(settings.batch_buckets),

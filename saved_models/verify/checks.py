@@ -80,7 +80,9 @@ class Checks:
                 for function in self._functions
                 for entry in self._warmup(function, stored, xla_forms.get(function.name))
             ]
-            if untried := [e for e in warmup if self._buckets or e[0].startswith(DRY_RUN_PREFIX)]:
+            # Any other warm-up request only repeats rows that the model has answered.
+            dry_runs = {DRY_RUN_PREFIX + f.name for f in self._functions if f.is_stateful}
+            if untried := [entry for entry in warmup if self._buckets or entry[0] in dry_runs]:
                 engine = trials.engine(xla=False)
                 for name, request in untried:
                     engine(name, request)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import tensorflow as tf
 
 from jax2tf._base.errors import VerificationError
 from jax2tf._base.types import NamedArrays, StrPath
+from jax2tf._compat.tensorflow.sessions import Runner
 
 from ..runtime.engine import Engine, EngineError
 from ..runtime.served import LiteShapes
@@ -123,19 +125,30 @@ class OnTrial(SessionEngine):
 
     def uses_xla_forms(self) -> bool | None:
         """What the model's probe found, until `use_xla_forms`. None if it has no XLA form."""
+        return (
+            None if self._switch is None else bool(self._switch([np.array(-1, np.int32)], None)[0])
+        )
+
+    def use_xla_forms(self, is_on: bool) -> None:
+        assert self._switch
+        self._switch([np.array(is_on, np.int32)], None)
+
+    @functools.cached_property
+    def _switch(self) -> Runner | None:
+        """Sets the probe's flag to 0 or 1, or leaves it at -1, and returns it.
+
+        One run serves all three, since TensorFlow goes through the whole graph for each new one.
+        """
         try:
             handle = self._session.graph.get_tensor_by_name(f"{XLA_WORKS}:0")
         except KeyError:
             return None
         with handle.graph.as_default():
-            return bool(
-                self._session.run(tf.raw_ops.ReadVariableOp(resource=handle, dtype=tf.bool))
-            )
-
-    def use_xla_forms(self, is_on: bool) -> None:
-        handle = self._session.graph.get_tensor_by_name(f"{XLA_WORKS}:0")
-        with handle.graph.as_default():
-            self._session.run(tf.raw_ops.AssignVariableOp(resource=handle, value=is_on))
+            wanted = tf.compat.v1.placeholder(tf.int32, ())
+            old = tf.raw_ops.ReadVariableOp(resource=handle, dtype=tf.bool)
+            new = tf.where(wanted < 0, old, wanted > 0)
+            with tf.control_dependencies([tf.raw_ops.AssignVariableOp(resource=handle, value=new)]):
+                return Runner(self._session, [wanted], [tf.identity(new)])
 
     def __call__(
         self, signature: str, inputs: NamedArrays, timeout: float | None = None
