@@ -47,6 +47,7 @@ def test_narrow_and_wide_floats(staging):
         assert (slope, slope.dtype) == (3, dtype)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("outer", [jax.jacfwd, jax.jacrev])
 @pytest.mark.parametrize("inner", [jax.jacfwd, jax.jacrev])
 def test_second_order(outer, inner):

@@ -32,6 +32,7 @@ def lstm(x):
     return layers.LSTM(8)(x)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("body", [convnet, attention, lstm])
 def test_keras_exports_match_and_fine_tune(body, tmp_path):
     keras.utils.set_random_seed(0)

@@ -101,6 +101,7 @@ def test_symbolic_sizes_reach_into_branches_and_loops():
     assert_like_jax(fn, whole(5, 3), shapes=["b, n"], run=run_compiled, signed_zeros=False)
 
 
+@pytest.mark.slow
 def test_a_gradient_through_every_branch_that_we_add(tmp_path):
     def fn(x):
         x = jnp.where(x[..., :1] > 0, jnp.sin(layer_norm(x)), 0)

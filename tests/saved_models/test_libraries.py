@@ -136,8 +136,9 @@ def test_linen_for_inference(tmp_path, variables, form):
         "bound": (model.bind(variables), None),
         "partial": (functools.partial(model.apply, variables), None),
     }[form]
-    saved = reloaded(tmp_path, fn, [ROWS], params)
-    assert list(saved.signatures) == ["serving_default"]
+    report = jax2tf.save(tmp_path, fn, [ROWS], params)
+    assert not report.signatures["serving_default"].stateful
+    saved = tf.saved_model.load(str(tmp_path))
     assert "params/Dense_1/kernel" in saved.weights
     assert_same(saved(features=X), model.apply(variables, X))
 

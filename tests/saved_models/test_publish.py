@@ -97,6 +97,7 @@ def die_at(step):
     sys.addaudithook(hook)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["exchange", "two renames", "version"])
 def test_killed_at_every_step(tmp_path, monkeypatch, way):
     if way == "two renames":  # as on a network file system
@@ -368,6 +369,7 @@ def test_models_from_elsewhere_leave_only_the_users_files(tmp_path):
         assert set(snapshot(model)) == {model / name for name in (*FILES, "assets/mine.txt")}
 
 
+@pytest.mark.slow
 def test_in_a_bucket_a_kill_leaves_no_mixture_and_the_next_save_works(
     tmp_path, bucket, monkeypatch
 ):

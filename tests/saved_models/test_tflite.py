@@ -61,6 +61,7 @@ def test_a_variable_batch_mlp_has_one_op_per_layer_and_activation(tmp_path):
     assert_runs_like_jax(report.path, lambda x: model.apply(params, x), [4])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cell", [nn.OptimizedLSTMCell, nn.GRUCell])
 def test_a_recurrent_net_takes_any_batch_and_length(tmp_path, cell):
     model = nn.RNN(cell(6))
@@ -71,6 +72,7 @@ def test_a_recurrent_net_takes_any_batch_and_length(tmp_path, cell):
     assert_runs_like_jax(path, fn, [11, 3])
 
 
+@pytest.mark.slow
 def test_sorting_scatters_random_numbers_and_transposed_convolution(tmp_path):
     kernel = normal(3, 3, 2, 4)
 

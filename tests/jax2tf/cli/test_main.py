@@ -67,6 +67,7 @@ def test_an_interrupt_exits_with_130(cli, monkeypatch):
     assert cli("verify", "model") == (130, "", "")
 
 
+@pytest.mark.slow
 def test_export_is_silent_and_leaves_the_set_up_of_jax_and_keras_to_the_user(tmp_path):
     (tmp_path / "model.py").write_text("""
 import sys

@@ -164,6 +164,7 @@ def test_bfloat16():
     assert check(fn, PARAMS, X, tolerance=0.03, precision="bfloat16")["Softmax"] == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["plain", "split", "rotary"])
 def test_any_length(name, tmp_path):
     fn = layer(USUAL[name])
@@ -192,6 +193,7 @@ def test_dequantized_weights_are_not_rearranged_on_every_call():
     assert not {"Slice", "StridedSlice", "ConcatV2"} & check(fn, quantized, X).keys()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("precision", "itemsize"), [(None, 4), ("bfloat16", 2)])
 def test_signatures_share_folded_weights(precision, itemsize, tmp_path):
     def inspect(p, x):
@@ -208,6 +210,7 @@ def test_signatures_share_folded_weights(precision, itemsize, tmp_path):
     assert [v.numpy().nbytes for v in variables] == [WIDTH**2 * itemsize] * 4
 
 
+@pytest.mark.slow
 def test_a_long_unrolled_loop_before_a_dense_layer():
     def fn(w, x):
         for _ in range(1100):

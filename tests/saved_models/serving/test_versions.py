@@ -273,6 +273,7 @@ def quick_collections():
         gc.unfreeze()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("batching", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_memory_levels_off_over_200_reloads(tmp_path, batching):
     weight, constant = tf.Variable(tf.ones([2**18])), np.arange(2**16, dtype=np.float32)
