@@ -25,7 +25,7 @@ test-slow: $(VENV)/.test
 	$(RUN) -m pytest -n 2 --dist worksteal -m slow $(ARGS)
 
 test-compat: $(VENV)/.test
-	JAX2TF_REQUIRE_NNX=1 $(RUN) -m pytest -n 2 --dist worksteal $(COMPAT_TESTS) \
+	JAX2TF_REQUIRE_NNX=1 $(RUN) -m pytest -n 2 --dist worksteal -m "" $(COMPAT_TESTS) \
 		--cov=jax2tf/_compat --cov-report=term-missing --cov-fail-under=100 $(ARGS)
 
 lint: $(VENV)/.test

@@ -1,0 +1,63 @@
+"""The corners of the compatibility module that no feature's quick test reaches."""
+
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import jax2tf
+from jax2tf._compat.tensorflow import saving, sessions, startup, tf_runtime
+
+
+def test_a_ref_that_the_function_makes_needs_no_rule():
+    def count(x):
+        total = jax.new_ref(jnp.zeros_like(x))
+        total[...] += x
+        return total[...] * 2
+
+    x = np.float32([1, 2])
+    np.testing.assert_array_equal(jax2tf.convert(count, backend="tf")(x), jax.jit(count)(x))
+
+
+def test_an_eager_executor_raises_the_error_of_tensorflow():
+    take = tf.function(lambda index: tf.gather([1.0], index), autograph=False)
+    execute = tf_runtime.eager_executor(take.get_concrete_function(tf.TensorSpec((), tf.int32)))
+    with pytest.raises(tf.errors.InvalidArgumentError, match="is not in"):
+        execute([tf.constant(3)])
+
+
+def test_a_session_runs_in_the_calling_thread():
+    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+        x = tf.compat.v1.placeholder(tf.float32, [2])
+        runner = sessions.Runner(session, [x], [x * 2])
+        np.testing.assert_array_equal(runner.in_this_thread([np.float32([1, 2])]), [[2, 4]])
+
+
+def test_a_package_that_was_hidden_from_tensorflow_can_be_imported_later(monkeypatch):
+    monkeypatch.setattr(startup, "_UNNEEDED", ("not_imported_yet",))
+    startup.import_tensorflow_alone()
+    assert "not_imported_yet" not in sys.modules
+
+
+def test_a_converted_call_tf_traces_ahead_of_a_save():
+    scale = tf.Variable(3.0)
+    converted = jax2tf.convert(jax2tf.call_tf(lambda x: x * scale))
+    with saving.as_if_saving(tf.saved_model.SaveOptions()):
+        function = tf.function(converted, autograph=False).get_concrete_function(tf.TensorSpec(()))
+    assert function(tf.constant(2.0)) == 6
+
+
+def test_a_size_compared_with_what_is_no_size_is_no_branch(tmp_path):
+    fn = lambda x: x * 2 if x.shape[0] == "all" else x
+    jax2tf.save(tmp_path, fn, [tf.TensorSpec([None])])
+    np.testing.assert_array_equal(tf.saved_model.load(str(tmp_path))([1.0]), [1])
+
+
+def test_sizes_that_jax_needs_to_be_equal_become_one(tmp_path):
+    fn = lambda x, y: jnp.concatenate([x, y])
+    jax2tf.save(tmp_path, fn, [tf.TensorSpec([2, None]), tf.TensorSpec([3, None])])
+    x, y = np.ones((2, 4), np.float32), np.zeros((3, 4), np.float32)
+    np.testing.assert_array_equal(tf.saved_model.load(str(tmp_path))(x, y), fn(x, y))
