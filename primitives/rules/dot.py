@@ -99,7 +99,8 @@ def _multiply(
     def matmul(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
         if a.shape.rank == 2:
             return tf.raw_ops.MatMul(a=a, b=b, transpose_a=transpose_a, transpose_b=transpose_b)
-        if little_work and ctx.target.has_onednn:  # oneDNN takes over the other version only
+        # oneDNN takes over the other version only, and TensorFlow.js reads only that one.
+        if little_work and ctx.target.has_executor_ops:
             return tf.raw_ops.BatchMatMulV3(
                 x=a, y=b, Tout=a.dtype, adj_x=transpose_a, adj_y=transpose_b
             )
