@@ -389,8 +389,9 @@ stack = [keras.Input([4], name="features"), *stack, layers.Dropout(0.5)]
 model = keras.Sequential(stack, name="net")
 spec = [tf.TensorSpec([None, 4])]
 
-saved = tf.saved_model.load(jax2tf.save(sys.argv[1], model, spec).path)
-assert list(saved.signatures) == ["serving_default"]
+report = jax2tf.save(sys.argv[1], model, spec)
+assert not report.signatures["serving_default"].stateful
+saved = tf.saved_model.load(report.path)
 assert "net/hidden/kernel" in saved.weights, list(saved.weights)
 answer = saved.signatures["serving_default"](features=x)
 np.testing.assert_allclose(answer["output_0"], model(x), atol=1e-5)

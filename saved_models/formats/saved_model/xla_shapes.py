@@ -19,7 +19,7 @@ _WORTH_PADDING = 1.3
 # The time for a padded batch over that for its exact size. Later entries need fewer sizes.
 _ALLOWED_WASTE = (1.2, 1.25, 1.33, 1.5, 2, 4)
 _ESTIMATED_ROWS = (1, 4, 16, 64, 256, 1024)
-_SECONDS_PER_CHUNK = 50e-6
+_SECONDS_PER_CHUNK = 50e-6  # to fill it and cut it, which padding must also win back
 _VECTOR_ROWS = 8  # CPUs compute this many numbers at once
 
 
@@ -75,7 +75,7 @@ def _padding(
     rows = np.arange(points[-1] + 1)  # each array below has an entry for each of these
     estimates = np.array([program.seconds({batch: n}) for n in points])
     plain, exact = (np.interp(rows, points, column) for column in estimates.T)
-    pays = plain > _WORTH_PADDING * exact
+    pays = (plain > _WORTH_PADDING * exact) & (plain > exact + _SECONDS_PER_CHUNK)
     wanted = pays & (rows > 0) & ~np.isin(rows, list(refused))
     if not (wanted & ~np.isin(rows, served)).any():
         return None
