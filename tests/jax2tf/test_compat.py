@@ -7,9 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import tensorflow as tf
+from tensorflow.python.framework.function import Defun
 
 import jax2tf
-from jax2tf._compat.tensorflow import saving, sessions, startup, tf_runtime
+from jax2tf._compat.tensorflow import graphs, saving, sessions, startup, tf_runtime
 
 
 def test_a_ref_that_the_function_makes_needs_no_rule():
@@ -61,3 +62,13 @@ def test_sizes_that_jax_needs_to_be_equal_become_one(tmp_path):
     jax2tf.save(tmp_path, fn, [tf.TensorSpec([2, None]), tf.TensorSpec([3, None])])
     x, y = np.ones((2, 4), np.float32), np.zeros((3, 4), np.float32)
     np.testing.assert_array_equal(tf.saved_model.load(str(tmp_path))(x, y), fn(x, y))
+
+
+def test_a_call_of_a_tensorflow_1_function_is_read_and_copied():
+    double = Defun(tf.float32, func_name="twice")(lambda x: x * 2)
+    with tf.Graph().as_default() as graph:
+        double.add_to_graph(graph)
+        (y,) = tf.raw_ops.PartitionedCall(args=[tf.constant(1.0)], Tout=[tf.float32], f=double)
+    assert "Mul" in {op.type for op in graphs.function_graph(y.op, "twice").get_operations()}
+    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+        assert session.run(graphs.copy_op(y.op, [tf.constant(4.0)]).outputs) == [8]

@@ -9,7 +9,7 @@ from tensorflow.compiler.mlir.stablehlo import stablehlo
 from tensorflow.compiler.tf2xla.ops import gen_xla_ops
 from tensorflow.compiler.tf2xla.python import xla
 from tensorflow.python import pywrap_tfe
-from tensorflow.python.eager import context, core, record
+from tensorflow.python.eager import context, record
 from tensorflow.python.framework import ops
 from tensorflow.python.ops import control_flow_util, resource_variable_ops
 from tensorflow.python.saved_model import save_context
@@ -75,12 +75,9 @@ def eager_executor(function: Any) -> Callable[[Sequence[tf.Tensor]], Tensors]:
         ctx = context.context()
         attributes = sum(ctx.function_call_options.as_attrs().items(), ())
         inputs = [*args, *function.captured_inputs]
-        try:
-            outputs = pywrap_tfe.TFE_Py_Execute(
-                ctx._handle, ctx.device_name, name, inputs, attributes, count
-            )
-        except core._NotOkStatusException as status:
-            raise core._status_to_exception(status) from None
+        outputs = pywrap_tfe.TFE_Py_Execute(
+            ctx._handle, ctx.device_name, name, inputs, attributes, count
+        )
         return outputs or []
 
     return execute
