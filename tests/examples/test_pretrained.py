@@ -49,7 +49,7 @@ def assert_close(got, want):
 )
 def test_classifiers_name_photos_as_jax_does(tmp_path, files, images, module, network):
     params = hub.weights(module.MODEL)
-    assert imagenet.export(tmp_path, network, params).backend == "tf"
+    assert not imagenet.export(tmp_path, network, params).needs_xla
     answer = cpp_loader.run(tmp_path, {"images": files})
     scores, classes = jax.lax.top_k(jax.nn.softmax(jax.jit(network)(params, images)), 5)
     assert_close(answer["scores"], scores)
@@ -60,7 +60,7 @@ def test_classifiers_name_photos_as_jax_does(tmp_path, files, images, module, ne
 
 
 def test_minilm_agrees_with_jax_and_with_its_onnx_twin(tmp_path):
-    assert minilm.export(tmp_path).backend == "tf"
+    assert not minilm.export(tmp_path).needs_xla
     ids, mask = minilm.tokenize(SENTENCES)
     got = cpp_loader.run(tmp_path, {"input_ids": ids, "attention_mask": mask})["embedding"]
     assert_close(got, jax.jit(minilm.minilm)(hub.weights(minilm.MODEL), ids, mask)["embedding"])
@@ -76,7 +76,7 @@ def test_minilm_agrees_with_jax_and_with_its_onnx_twin(tmp_path):
 
 
 def test_distilgpt2_writes_the_same_tokens(tmp_path):
-    assert gpt2.export(tmp_path).backend == "tf"
+    assert not gpt2.export(tmp_path).needs_xla
     one = gpt2.tokenize("The")
     two = np.concatenate([gpt2.tokenize(f"The best {x} in the world is") for x in ("city", "food")])
     requests = [(one, 1), (two, 2), (two, 3)]
