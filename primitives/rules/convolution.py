@@ -139,7 +139,11 @@ def _batch_grouped(
 
     def gradient(images: tf.Tensor, cotangents: tf.Tensor) -> tf.Tensor:
         sizes = ctx.shape(shape)
-        return tf.nn.depthwise_conv2d_backprop_filter(images, sizes, cotangents, strides, "VALID")
+        sums = tf.nn.depthwise_conv2d_backprop_filter(images, sizes, cotangents, strides, "VALID")
+        if not ctx.sizes.may_be_zero(terms):
+            return sums
+        # With no terms to add, the op leaves its result's memory as it found it.
+        return tf.where(tf.size(cotangents) > 0, sums, tf.zeros_like(sums))
 
     is_short = is_static(terms) and terms <= 16 * MAX_TAPS  # the op adds its terms in turn
     accurate = gradient if is_short else functools.partial(in_double, gradient)

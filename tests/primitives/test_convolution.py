@@ -11,7 +11,7 @@ import tensorflow as tf
 from jax import lax
 
 from tests.support.arrays import whole
-from tests.support.plain import assert_like_jax, op_types, run_lite, run_plain
+from tests.support.plain import assert_like_jax, op_types, plain_function, run_lite, run_plain
 from tests.support.sampling import slow
 
 check = functools.partial(assert_like_jax, signed_zeros=False)
@@ -143,3 +143,19 @@ def test_one_and_three_dimensions(space):
         return conv(x, kernel), conv(x, kernel[..., :1, :], 2), transposed(x, kernel)
 
     check(both, whole(2, *space, 2), whole(*[3] * len(space), 2, 4), shapes=["b, n, ...", None])
+
+
+def test_the_depthwise_kernel_gradient_of_an_empty_batch_is_zero():
+    """TensorFlow's op returns whatever its memory held, which here is the previous gradient."""
+
+    def gradient(x):
+        numbers = ("NHWC", "HWIO", "NHWC")
+        convolve = lambda kernel: lax.conv_general_dilated(
+            x, kernel, (1, 1), "SAME", dimension_numbers=numbers, feature_group_count=8
+        ).sum()
+        return jax.grad(convolve)(np.ones((3, 3, 1, 8), np.float32))
+
+    x = np.ones((2, 5, 5, 8), np.float32)
+    graph = plain_function(gradient, x, shapes=["b, ..."])
+    for images in [x, x[:0]] * 10:
+        np.testing.assert_array_equal(graph(tf.constant(images))[0], jax.jit(gradient)(images))
