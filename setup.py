@@ -10,27 +10,31 @@ FOLDERS = {
 
 EXTRAS = {
     "serve": [
-        *("grpcio", "tensorflow-serving-api", "uvicorn", "httptools", "uvloop"),
+        *("grpcio", "grpcio-health-checking", "grpcio-reflection", "tensorflow-serving-api"),
+        *("uvicorn", "httptools", "uvloop"),
         *("jiter>=0.5", "orjson>=3.9", "prometheus-client>=0.23"),
     ],
     "tflite": ["ai-edge-litert>=2.5"],
+    "onnx": ["tf2onnx>=1.17", "onnxruntime"],
+    "text": ["tensorflow-text>=2.22"],
+    "checkpoints": ["orbax-checkpoint", "safetensors"],
     "iree": ["iree-base-compiler", "iree-base-runtime"],
     "examples": [
         *("huggingface_hub", "safetensors", "tokenizers>=1", "scikit-image", "keras>=3", "optax"),
     ],
 }
-EXTRAS["examples"] += EXTRAS["serve"]  # the demo ends by serving its model
+EXTRAS["examples"] += EXTRAS["serve"] + EXTRAS["text"]  # they end by serving their models
 FEATURES = sorted({name for names in EXTRAS.values() for name in names})
-EXTRAS["bench"] = [
-    *FEATURES,
-    *("flax", "equinox", "tf2jax", "fastapi", "matplotlib", "py-cpuinfo"),
-    *("onnxruntime", "tf2onnx"),
+LIBRARIES = [
+    *("flax", "equinox", "dm-haiku", "keras-hub", "jraph"),
+    *("diffrax", "optimistix", "lineax", "numpyro", "mujoco-mjx"),
 ]
+EXTRAS["bench"] = [*FEATURES, *LIBRARIES, "tf2jax", "fastapi", "matplotlib", "py-cpuinfo"]
 EXTRAS["test"] = [
     *FEATURES,
+    *LIBRARIES,
     *("pytest", "pytest-xdist", "pytest-cov", "hypothesis", "ruff", "mypy", "uv"),
     "import-linter",
-    *("flax", "equinox", "onnxruntime"),
     *("psutil", "pyyaml", "check-jsonschema", "kubernetes-validate"),
 ]
 
