@@ -2,11 +2,10 @@
 
 import dataclasses
 import functools
-import itertools
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 import numpy as np
@@ -18,13 +17,13 @@ from jax2tf._base.types import PyTree, StrPath
 from jax2tf._xla import Target
 
 from .capture.garbage import release, without_full_collections
-from .capture.signature import Signature, check_name
+from .capture.signature import EntryPoint, Signature, named_signatures
 from .capture.traced_signature import TracedSignature
 from .fastest.decision import Decision, write_fastest
 from .formats.saved_model.settings import Backend, SaveSettings
 from .formats.saved_model.writer import Written, write
 from .store import records
-from .store.folder import DEFAULT_SIGNATURE, check_folder
+from .store.folder import check_folder
 from .store.inspect import Report, inspect
 from .store.metadata import Metadata, SignatureMetadata, write_metadata
 from .store.publishing import user_files
@@ -32,11 +31,8 @@ from .store.publishing.draft import Version, check_target, publishing
 from .store.requirements import has_xla_module, require_release
 from .verify.checks import Checked, Checks, XlaFormError
 from .verify.compare import Reduction
-from .verify.examples import MAX_EXAMPLES
 from .verify.reference import Tolerance
 from .verify.rows import proof
-
-type EntryPoint = Callable[..., PyTree] | jax.export.Exported | Signature
 
 _BACKENDS = ("auto", "tf", "xla", "fastest")
 _DEFAULT_RELEASE = "2.18"
@@ -127,7 +123,7 @@ def save(
       report = jax2tf.save("models/classifier", model.apply, [images], params, version="next")
       print(report)
     """
-    signatures = _signatures(
+    signatures = named_signatures(
         fn,
         inputs=inputs,
         params=params,
@@ -176,27 +172,6 @@ def save(
             report = inspect(draft.path)
             step("Publishing")
     return dataclasses.replace(report, path=draft.published)
-
-
-def _signatures(fn: EntryPoint | Mapping[str, EntryPoint], **shared: Any) -> dict[str, Signature]:
-    """What a signature leaves open comes from `shared`, the arguments of `save`."""
-    if callable(fn) or not isinstance(fn, Mapping):
-        fn = {DEFAULT_SIGNATURE: fn}
-    if not fn:
-        raise ValueError("the dict of signatures is empty.")
-    if isinstance(shared["examples"], Iterator):  # each signature reads them
-        shared["examples"] = list(itertools.islice(shared["examples"], MAX_EXAMPLES + 1))
-    signatures = {}
-    for name, entry in fn.items():
-        check_name("a signature", name)
-        own = entry if isinstance(entry, Signature) else Signature(entry)
-        left_open = {key: value for key, value in shared.items() if _is_open(getattr(own, key))}
-        signatures[name] = dataclasses.replace(own, **left_open)
-    return signatures
-
-
-def _is_open(value: object) -> bool:
-    return value is None or (isinstance(value, tuple) and not value)
 
 
 def _buckets(sizes: Sequence[int] | None) -> list[int]:

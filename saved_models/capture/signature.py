@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import keyword
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -15,8 +15,11 @@ from jax2tf._base.errors import ModelError
 from jax2tf._base.types import PyTree
 from jax2tf._compat.jax.exports import explicit_constraints
 
+from ..store.folder import DEFAULT_SIGNATURE
 from .object_graph import key_name
 
+# Each one may cost a compilation in JAX.
+MAX_EXAMPLES = 1000
 # What TensorFlow accepts as the name of a node.
 _VALID_NAME = re.compile(r"[A-Za-z0-9.][A-Za-z0-9_./-]*")
 
@@ -58,6 +61,32 @@ class Signature:
     postprocess: Callable[[PyTree[tf.Tensor]], PyTree[tf.Tensor]] | None = None
     examples: Iterable[PyTree] | None = None
     independent_rows: bool | None = None
+
+
+type EntryPoint = Callable[..., PyTree] | jax.export.Exported | Signature
+
+
+def named_signatures(
+    fn: EntryPoint | Mapping[str, EntryPoint], **shared: Any
+) -> dict[str, Signature]:
+    """What a signature leaves open comes from `shared`, the arguments of a `save` function."""
+    if callable(fn) or not isinstance(fn, Mapping):
+        fn = {DEFAULT_SIGNATURE: fn}
+    if not fn:
+        raise ValueError("the dict of signatures is empty.")
+    if isinstance(shared["examples"], Iterator):  # each signature reads them
+        shared["examples"] = list(itertools.islice(shared["examples"], MAX_EXAMPLES + 1))
+    signatures = {}
+    for name, entry in fn.items():
+        check_name("a signature", name)
+        own = entry if isinstance(entry, Signature) else Signature(entry)
+        left_open = {key: value for key, value in shared.items() if _is_open(getattr(own, key))}
+        signatures[name] = dataclasses.replace(own, **left_open)
+    return signatures
+
+
+def _is_open(value: object) -> bool:
+    return value is None or (isinstance(value, tuple) and not value)
 
 
 def argument_specs(inputs: PyTree) -> tuple[PyTree, ...]:

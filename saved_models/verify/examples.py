@@ -14,12 +14,11 @@ from jax2tf._base.types import NamedArrays, PyTree, Shape
 from jax2tf._convert.open_sizes import SizeSearch
 
 from ..capture.parameters import is_array
+from ..capture.signature import MAX_EXAMPLES
 from ..capture.traced_signature import TracedSignature
 from ..store.folder import brief
 from ..store.tensors import to_array
 
-# Each one may cost a compilation in JAX.
-MAX_EXAMPLES = 1000
 # For a leading size, and for the first of the others. Unequal sizes show a confused axis.
 _PREFERRED_SIZES = ((1, 5), (3, 8))
 # The floats of each variety of made-up request. The first suits logarithms and roots, and the
