@@ -1,8 +1,10 @@
 """One model, exported and loaded by both bridges in each of their settings."""
 
 import functools
+import multiprocessing
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +14,11 @@ import numpy as np
 from benchmarks import _exporters
 from benchmarks._loaded import Loaded
 from benchmarks._model import Model
+from benchmarks.families import MODELS
 from benchmarks.harness import Call, Row, compare, surviving
 
 WITHOUT_XLA = "jax2tf without XLA"
+UPSTREAM_SETTINGS = ("variables", "constants")
 _FOLDER = tempfile.TemporaryDirectory()
 
 
@@ -33,16 +37,42 @@ def base_path(name: str, setting: str) -> Path:
     return Path(_FOLDER.name, name, setting)
 
 
+def _export(path: Path, model: Model, options: dict[str, Any]) -> None:
+    """Ours declares the model's two batch sizes as examples."""
+    if path.exists():
+        return
+    if path.name in UPSTREAM_SETTINGS:
+        with surviving(f"{path.parent.name}, upstream"):
+            _exporters.with_upstream(model, path / "1", variables=path.name == "variables")
+    else:
+        examples = [model.example(batch) for batch in model.batches]
+        _exporters.with_jax2tf(model, path, examples=examples, **options)
+
+
+def our_export(name: str, model: Model, **options: Any) -> Path:
+    path = base_path(name, "-".join(["jax2tf", *options.values()]))
+    _export(path, model, options)
+    return path
+
+
 def upstream_exports(name: str, model: Model) -> list[Path]:
     """The base paths of upstream's exports, with the weights as variables and as constants."""
-    paths = []
-    for setting in ("variables", "constants"):
-        path = base_path(name, setting)
-        with surviving(f"{name}, upstream"):
-            if not path.exists():
-                _exporters.with_upstream(model, path / "1", variables=setting == "variables")
-            paths.append(path)
-    return paths
+    paths = [base_path(name, setting) for setting in UPSTREAM_SETTINGS]
+    for path in paths:
+        _export(path, model, {})
+    return [path for path in paths if path.exists()]
+
+
+def export_ahead(names: Iterable[str]) -> None:
+    """Makes both sides' default exports on all cores, since nothing is being timed yet."""
+    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
+        list(pool.map(_export_both_sides, [Path(_FOLDER.name, name) for name in names]))
+
+
+def _export_both_sides(folder: Path) -> None:
+    model = MODELS[folder.name]()
+    for setting in ("jax2tf", *UPSTREAM_SETTINGS):
+        _export(folder / setting, model, {})
 
 
 class Contest:
@@ -58,12 +88,7 @@ class Contest:
         return jax.jit(self.model.fn)(self.model.params, *self.model.example(batch))
 
     def save(self, **options: Any) -> Loaded:
-        """Our export, with the model's two batch sizes declared as examples."""
-        path = base_path(self.name, "-".join(["jax2tf", *options.values()]))
-        if not path.exists():
-            examples = [self.model.example(batch) for batch in self.model.batches]
-            _exporters.with_jax2tf(self.model, path, examples=examples, **options)
-        return Loaded(path)
+        return Loaded(our_export(self.name, self.model, **options))
 
     def race(
         self,

@@ -14,7 +14,7 @@ import tensorflow as tf
 from jax.experimental import jax2tf as upstream
 
 import jax2tf
-from benchmarks._contest import WITHOUT_XLA, Contest, jitted
+from benchmarks._contest import WITHOUT_XLA, Contest, export_ahead, jitted
 from benchmarks._model import Model
 from benchmarks.families import FAMILIES, HELD_OUT, select
 from benchmarks.harness import Row, compare
@@ -25,6 +25,7 @@ BFLOAT16_FLAGS = {"avx512_bf16", "amx_bf16", "bf16"}
 
 def run(*names: str) -> Iterator[Row]:
     """Times the families or models that are named, or else all."""
+    export_ahead(name for _, name in select(names))
     product = large_matmul()
     peak = 2 * MATMUL_SIZE**3 / product.costs["best"]
     yield dataclasses.replace(product, note=f"the machine's peak: {peak / 1e9:.0f} GFLOP/s")
