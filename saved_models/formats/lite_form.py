@@ -19,7 +19,8 @@ from ..capture.traced_signature import TracedSignature
 from ..store.engines import IN_RANGE, Choice
 from ..store.folder import brief
 from .model_file import check_portable
-from .tflite import lite_program, read_operators
+from .tflite.operators import read_operators
+from .tflite.program import lite_program
 
 type Concrete = tf.types.experimental.ConcreteFunction
 

@@ -71,7 +71,7 @@ def publishing_model(
         function = TracedSignature(DEFAULT_SIGNATURE, signature)
         check_portable(function, runtime)
         try:
-            yield ModelFile(Path(path), draft, runtime, function, Reference([function], tolerance))
+            yield ModelFile(Path(path), draft, runtime, [function], Reference([function], tolerance))
         except EngineError as error:
             raise ConversionError(f"{runtime}'s runtime cannot run the model: {error}") from None
 
@@ -83,9 +83,14 @@ class ModelFile:
     path: Path
     draft: Path
     runtime: str
-    function: TracedSignature
+    functions: list[TracedSignature]
     reference: Reference
     warnings: list[str] = dataclasses.field(default_factory=list)
+
+    @property
+    def function(self) -> TracedSignature:
+        """The first signature, which most formats have alone."""
+        return self.functions[0]
 
     def write(
         self, content: bytes, load: Callable[[bytes], Engine], reduction: Reduction | None = None

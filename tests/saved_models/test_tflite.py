@@ -1,6 +1,5 @@
 import dataclasses
 import inspect
-import itertools
 import sys
 
 import flax.linen as nn
@@ -15,14 +14,7 @@ from jax import lax
 import jax2tf
 from jax2tf.primitives.rules import RULES
 from tests.support.arrays import normal
-
-
-def batch(*shape, dtype=tf.float32):
-    return tf.TensorSpec([None, *shape], dtype)
-
-
-def runner(path):
-    return Interpreter(str(path)).get_signature_runner()
+from tests.support.lite import batch, runner
 
 
 def assert_runs_like_jax(path, fn, shape, rows=(2, 7)):
@@ -37,16 +29,6 @@ def assert_runs_like_jax(path, fn, shape, rows=(2, 7)):
         for key, value in want.items():
             assert got[key].dtype == value.dtype
             np.testing.assert_allclose(got[key], value, 1e-4, 1e-5, err_msg=key)
-
-
-def mlp(params, x):
-    for weight, bias in params[:-1]:
-        x = jax.nn.relu(x @ weight + bias)
-    return x @ params[-1][0] + params[-1][1]
-
-
-def mlp_params(*widths):
-    return [(normal(a, b) / a**0.5, normal(b) / 10) for a, b in itertools.pairwise(widths)]
 
 
 def test_a_variable_batch_mlp_has_one_op_per_layer_and_activation(tmp_path):
@@ -135,33 +117,6 @@ def test_names_report_and_paths(tmp_path):
     assert __file__.encode() not in path.read_bytes()
 
 
-@pytest.mark.parametrize(
-    ("quantize", "share", "limit"),
-    [("float16", 0.55, 3e-3), ("dynamic", 0.35, 0.1), ("int8", 0.35, 0.2)],
-)
-def test_quantization_shrinks_the_file_and_reports_its_error(tmp_path, quantize, share, limit):
-    params, examples = mlp_params(128, 128, 64), [normal(16, 128), normal(3, 128)]
-    report = jax2tf.save_tflite(
-        tmp_path / "m.tflite", mlp, [batch(128)], params, quantize, examples
-    )
-    assert report.size < share * sum(array.nbytes for array in jax.tree.leaves(params))
-    assert ("QUANTIZE" in report.ops) == (quantize == "int8")
-    run = runner(report.path)
-    error = max(abs(run(x=x)["output_0"] - mlp(params, x)).max() for x in examples)
-    assert report.largest_error == pytest.approx(float(error), rel=1e-2)
-    assert 1e-5 < error < limit
-
-
-def test_a_ruinous_quantization_keeps_the_old_file(tmp_path):
-    path = tmp_path / "m.tflite"
-    path.write_bytes(b"old")
-    x = normal(4, 8) + np.float32([1e4, *[0] * 7])
-    with pytest.raises(jax2tf.VerificationError, match=r'"int8" ruins.*try quantize="dynamic"'):
-        jax2tf.save_tflite(path, lambda x: jnp.tanh(x[:, 1:]), [batch(8)], None, "int8", [x])
-    assert path.read_bytes() == b"old"
-    assert list(tmp_path.iterdir()) == [path]
-
-
 @pytest.mark.parametrize("quantize", [None, "float16"])
 def test_a_wrong_conversion_is_not_written(tmp_path, monkeypatch, quantize):
     monkeypatch.setitem(RULES, "sin", RULES["tanh"])
@@ -238,10 +193,6 @@ def test_state_and_narrowed_inputs_are_refused(tmp_path):
 
 def test_bad_arguments(tmp_path, monkeypatch):
     save = lambda path, **options: jax2tf.save_tflite(path, jnp.sin, [batch()], **options)
-    with pytest.raises(ValueError, match="quantize must be"):
-        save(tmp_path / "m.tflite", quantize="int4")
-    with pytest.raises(ValueError, match="takes its ranges from examples"):
-        save(tmp_path / "m.tflite", quantize="int8")
     with pytest.raises(jax2tf.ModelError, match="is a folder"):
         save(tmp_path)
     monkeypatch.setitem(sys.modules, "ai_edge_litert", None)

@@ -1,0 +1,1 @@
+"""`save_tflite`: plain ops, through TensorFlow's converter, checked in LiteRT."""
