@@ -10,7 +10,6 @@ from typing import Literal
 import jax
 import numpy as np
 import tensorflow as tf
-from tqdm import tqdm
 
 from jax2tf._base.errors import ConversionError, ModelError, first_line
 from jax2tf._base.types import PyTree, StrPath
@@ -22,6 +21,7 @@ from .capture.traced_signature import TracedSignature
 from .fastest.decision import Decision, write_fastest
 from .formats.saved_model.settings import Backend, SaveSettings
 from .formats.saved_model.writer import Written, write
+from .progress import begin_stage, showing_stages
 from .store import records
 from .store.folder import check_folder
 from .store.inspect import Report, inspect
@@ -143,20 +143,12 @@ def save(
     settings = dataclasses.replace(settings, backend=chosen)
     check_target(path, version)
 
-    layout = "{desc} {bar} {n}/{total} [{elapsed}]"
-    bar = tqdm(desc="Tracing", total=5, leave=False, disable=None, bar_format=layout)
-    with bar, without_full_collections():
-
-        def step(text: str) -> None:
-            bar.total = max(bar.total, bar.n + 2)  # a model may be written more than once
-            bar.update()
-            bar.set_description_str(text)
-
+    with showing_stages(path, "Tracing"), without_full_collections():
         functions = [TracedSignature(name, signature) for name, signature in signatures.items()]
-        step("Running the examples in JAX")
+        begin_stage("Running the examples in JAX")
         reduction = _PRECISIONS[precision]
         checks = Checks(functions, tolerance, store_examples, reduction, settings.batch_buckets)
-        export = _Export(functions, settings, checks, step)
+        export = _Export(functions, settings, checks)
         with publishing(path, version) as draft:
             write_draft = functools.partial(export.write, draft.path)
             if backend == "fastest" and chosen == "auto":
@@ -170,7 +162,7 @@ def save(
             if min_tf_version is not None:
                 require_release(check_folder(draft.path), min_tf_version)
             report = inspect(draft.path)
-            step("Publishing")
+            begin_stage("Publishing")
     return dataclasses.replace(report, path=draft.published)
 
 
@@ -250,13 +242,9 @@ class _Export:
     """Writes and checks a model. The records describe the one that it wrote last."""
 
     def __init__(
-        self,
-        functions: list[TracedSignature],
-        settings: SaveSettings,
-        checks: Checks,
-        step: Callable[[str], None],
+        self, functions: list[TracedSignature], settings: SaveSettings, checks: Checks
     ) -> None:
-        self._functions, self._checks, self._step = functions, checks, step
+        self._functions, self._checks = functions, checks
         self._rows = {f.name: _why_rows_stay_apart(f, settings.batch_buckets) for f in functions}
 
     def write(self, folder: Path, settings: SaveSettings) -> tuple[Written, Checked]:
@@ -270,13 +258,13 @@ class _Export:
         return written, checked
 
     def _write_and_check(self, folder: Path, settings: SaveSettings) -> tuple[Written, Checked]:
-        self._step("Writing the model")
+        begin_stage("Writing the model")
         shutil.rmtree(folder)
         folder.mkdir()
         release(self._functions)
         written = write(folder, self._functions, settings, self._rows, self._checks.declared)
         release(self._functions)
-        self._step("Comparing it with JAX")
+        begin_stage("Comparing it with JAX")
         advice = "" if settings.backend == "xla" else 'backend="xla" runs JAX\'s own program.'
         checked = self._checks.run(folder, advice, written.xla_forms)
         self._last = settings, written, checked

@@ -11,6 +11,7 @@ from ..capture.traced_signature import TracedSignature
 from ..formats.saved_model.settings import SaveSettings
 from ..formats.saved_model.writer import Written
 from ..formats.saved_model.xla_shapes import Shape
+from ..progress import begin_stage
 from ..store.engines import LITE_FILE, Choice, lite_digest
 from ..verify import examples
 from ..verify.checks import Checked
@@ -50,6 +51,7 @@ def write_fastest(
         except ConversionError, VerificationError:
             raise error from None
 
+    begin_stage("Timing the engines")
     lite = LiteEntrant(functions, entries, settings.precision)
     choices = run_contest(folder, written, entries, lite.engines())
     others = list(map(without_lite, entries, choices))

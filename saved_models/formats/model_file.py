@@ -14,6 +14,7 @@ from jax2tf._base.types import StrPath
 
 from ..capture.signature import Signature
 from ..capture.traced_signature import TracedSignature
+from ..progress import begin_stage, showing_stages, stage
 from ..runtime.engine import Engine, EngineError
 from ..store.folder import DEFAULT_SIGNATURE
 from ..store.inspect import fact_lines, readable_size, tensor_lines
@@ -67,13 +68,17 @@ def publishing_model(
     path: StrPath, runtime: str, signature: Signature, tolerance: Tolerance
 ) -> Iterator[ModelFile]:
     """Traces the signature. What the block writes last replaces `path`, if the block succeeds."""
-    with publishing_file(path) as draft:
+    with showing_stages(path, "Tracing"), publishing_file(path) as draft:
         function = TracedSignature(DEFAULT_SIGNATURE, signature)
         check_portable(function, runtime)
+        begin_stage("Running the examples in JAX")
+        reference = Reference([function], tolerance)
+        begin_stage(f"Converting to {runtime}")
         try:
-            yield ModelFile(Path(path), draft, runtime, [function], Reference([function], tolerance))
+            yield ModelFile(Path(path), draft, runtime, [function], reference)
         except EngineError as error:
             raise ConversionError(f"{runtime}'s runtime cannot run the model: {error}") from None
+        begin_stage("Publishing")
 
 
 @dataclasses.dataclass
@@ -96,7 +101,8 @@ class ModelFile:
         self, content: bytes, load: Callable[[bytes], Engine], reduction: Reduction | None = None
     ) -> FileReport:
         """Writes `content` if it gives JAX's values in the engine that `load` makes of it."""
-        passed = self.reference.check(load(content), reduction=reduction)
+        with stage("Comparing it with JAX"):
+            passed = self.reference.check(load(content), reduction=reduction)
         self.warnings += [text for text in passed.warnings if text not in self.warnings]
         self.draft.write_bytes(content)
         results = dict(zip(self.function.outputs, jax.tree.leaves(self.function.results)))

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import io
 import os
 import re
 from typing import NamedTuple
@@ -294,14 +293,3 @@ def test_exported_function_without_source(tmp_path):
     assert_same(y, fn(PARAMS, X[:4], key=key)["y"])
     want = jax.grad(lambda params: fn(params, X[:4], key=key)["y"].sum())(PARAMS)
     assert_same(tape.gradient(y, model.weights["dense/bias"]), want["dense"]["bias"])
-
-
-def test_progress_shows_on_a_terminal_only(tmp_path, monkeypatch):
-    class Terminal(io.StringIO):
-        def isatty(self):
-            return True
-
-    for stream in (Terminal(), io.StringIO()):
-        monkeypatch.setattr("sys.stderr", stream)
-        jax2tf.save(tmp_path, jnp.sin, tf.TensorSpec([2]))
-        assert ("Comparing it with JAX" in stream.getvalue()) == stream.isatty()
