@@ -7,7 +7,7 @@ import jax
 import tensorflow as tf
 
 from jax2tf._base.errors import ModelError
-from jax2tf._base.graphs.effects import Summary
+from jax2tf._base.graphs.effects import PYTHON_CALLS, Summary
 from jax2tf._base.graphs.walk import CALLS
 from jax2tf._base.types import PyTree, StrPath
 from jax2tf._call_tf import TfModel, fit_input, make_model, with_fitted_inputs
@@ -16,7 +16,6 @@ from jax2tf._compat.tensorflow.graphs import signature_inputs
 from .store.folder import (
     DEFAULT_SIGNATURE,
     DRY_RUN_PREFIX,
-    PYTHON_OPS,
     explain_load_errors,
     local_path,
 )
@@ -41,19 +40,22 @@ def load(
       A model with `params`, `state` and `apply`, which is itself a pytree.
 
     Raises:
-      ModelError: if the folder is missing or damaged, has no such signature, or holds a function
-        that calls Python code.
+      ModelError: if the folder is missing or damaged, has no such signature, holds a function
+        that calls Python code, or uses a custom op whose library has not been loaded. The ops of
+        tensorflow-text are loaded for you.
 
     Example:
       >>> model = jax2tf.load("classifier")
       >>> logits, state = jax.jit(model.apply)(model.params, model.state, images)
     """
-    with explain_load_errors(path), tf.init_scope():
+    if isinstance(tags, str):
+        tags = [tags]
+    with explain_load_errors(path, tags), tf.init_scope():
         root = tf.saved_model.load(str(local_path(path)), tags)
     function = _choose(root, signature, path)
     traces = getattr(function, "concrete_functions", [function])
     summaries = list(map(Summary.of, traces))
-    if any(summary.op_types & PYTHON_OPS for summary in summaries):
+    if any(summary.op_types.intersection(PYTHON_CALLS) for summary in summaries):
         raise ModelError(
             f"'{path}' calls a Python function, which a SavedModel does not contain. Export it "
             "again with TensorFlow ops in place of tf.py_function and tf.numpy_function."

@@ -9,6 +9,8 @@ from functools import partial
 
 from absl import flags as absl
 
+from . import op_library
+
 ARGUMENTS = ("PATH",)
 FLAGS = (
     partial(
@@ -29,12 +31,14 @@ FLAGS = (
         upper_bound=3600,
     ),
     partial(absl.DEFINE_bool, "json", False, "Print JSON, for scripts."),
+    op_library.FLAG,
 )
 
 
 def run(flags: absl.FlagValues, path: str) -> None:
     from jax2tf.saved_models.runtime.timing import time_model
 
+    op_library.load(flags.op_library)
     timings = time_model(path, flags.signature, flags.batch_size or [None], flags.seconds)
     if flags.json:
         print(json.dumps([dataclasses.asdict(timing) for timing in timings], indent=2))

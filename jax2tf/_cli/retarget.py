@@ -9,6 +9,7 @@ from functools import partial
 
 from absl import flags as absl
 
+from . import op_library
 from .errors import check_target
 
 ARGUMENTS = ("PATH", "DESTINATION")
@@ -19,11 +20,13 @@ FLAGS = (
         "2.18",
         "The oldest TensorFlow that must run the model.",
     ),
+    op_library.FLAG,
 )
 
 
 def run(flags: absl.FlagValues, path: str, destination: str) -> None:
     from jax2tf.saved_models.retarget import retarget
 
+    op_library.load(flags.op_library)
     check_target(flags.min_tf_version)
     print(retarget(path, destination, min_tf_version=flags.min_tf_version))

@@ -20,6 +20,7 @@ from absl import flags as absl
 from jax2tf.saved_models.serving.options import ServerOptions
 
 from .._base.errors import import_extra
+from . import op_library
 from .errors import checking_flags
 
 ARGUMENTS = ()
@@ -36,6 +37,7 @@ FLAGS = (
     *(partial(_DEFINERS[f.type], f.name, f.default, f.metadata["help"]) for f in _FIELDS),
     partial(absl.DEFINE_bool, "xla_cpu_compilation_enabled", True, _XLA_HELP),
     partial(absl.DEFINE_bool, "xla_gpu_compilation_enabled", True, _XLA_HELP),
+    op_library.FLAG,
 )
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
@@ -44,6 +46,7 @@ def run(flags: absl.FlagValues) -> None:
     with checking_flags():
         options = ServerOptions(**{field.name: getattr(flags, field.name) for field in _FIELDS})
     server = import_extra("jax2tf.saved_models.serving.server", "serve")
+    op_library.load(flags.op_library)
     gc.freeze()  # Or each full collection would stall requests while it walks TensorFlow's modules.
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     log = logging.getLogger("jax2tf")

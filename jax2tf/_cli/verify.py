@@ -5,11 +5,14 @@ It replays the examples that were stored when the model was saved, and does not 
 
 from absl import flags as absl
 
+from . import op_library
+
 ARGUMENTS = ("PATH",)
-FLAGS = ()
+FLAGS = (op_library.FLAG,)
 
 
 def run(flags: absl.FlagValues, path: str) -> None:
     from jax2tf.saved_models.verify.replay import verify
 
+    op_library.load(flags.op_library)
     print(verify(path))

@@ -7,11 +7,10 @@ import jax
 import tensorflow as tf
 
 from jax2tf._base.errors import ConversionError
-from jax2tf._base.graphs.effects import Kind, Summary, kind
+from jax2tf._base.graphs.effects import PYTHON_CALLS, Kind, Summary, kind
 from jax2tf._base.graphs.walk import walk
 from jax2tf._base.types import PyTree, Tensors
 
-from ..store.folder import PYTHON_OPS
 from .object_graph import ObjectGraph
 
 _WRITES = (
@@ -66,7 +65,7 @@ class Stage:
 def refuse_unsavable(graph: tf.Graph, subject: str) -> None:
     """Raises before any example has run, if a model cannot hold this TensorFlow code."""
     for op in walk(graph):
-        if op.type in PYTHON_OPS:
+        if op.type in PYTHON_CALLS:
             raise ConversionError(
                 f"{subject} calls tf.py_function or tf.numpy_function, which a SavedModel cannot "
                 "carry. Write that step with TensorFlow ops."

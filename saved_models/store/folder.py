@@ -3,7 +3,7 @@
 import contextlib
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import tensorflow as tf
@@ -14,6 +14,7 @@ from jax2tf._base.errors import ModelError
 from jax2tf._base.types import StrPath
 
 from .metadata import read_metadata
+from .op_libraries import provide_ops
 
 GRAPH_FILES = ("saved_model.pb", "saved_model.pbtxt")
 DEFAULT_SIGNATURE = tf.saved_model.DEFAULT_SERVING_SIGNATURE_DEF_KEY
@@ -22,7 +23,6 @@ DRY_RUN_PREFIX = "dry_run/"
 XLA_OP = "XlaCallModule"
 # The flag that says whether a model's XLA forms run, and a part of their functions' names.
 XLA_WORKS, XLA_FORM_MARK = "jax2tf_xla_works", "jax2tf_xla_form"
-PYTHON_OPS = frozenset({"EagerPyFunc", "PyFunc", "PyFuncStateless"})
 # The checkpoint's last entry, so reading it shows a truncated file without reading the weights.
 _OBJECT_GRAPH_KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
 
@@ -80,9 +80,14 @@ def check_folder(path: StrPath, *, read_weights: bool = False) -> SavedModel:
 
 
 @contextlib.contextmanager
-def explain_load_errors(path: StrPath) -> Iterator[None]:
-    """Checks the folder, and turns a failure to load it into a ModelError that names the cause."""
-    check_folder(path)
+def explain_load_errors(
+    path: StrPath, tags: Iterable[str] | None = (tf.saved_model.SERVING,)
+) -> Iterator[None]:
+    """Prepares to load the graph with these tags, and turns a failure into a ModelError.
+
+    It checks the folder and loads the known op libraries that the graph needs.
+    """
+    _provide_ops(local_path(path), tags)
     try:
         yield
     except (tf.errors.OpError, OSError, RuntimeError, ValueError, TypeError, LookupError) as error:
@@ -98,6 +103,12 @@ def brief(error: BaseException) -> str:
     if "Graph execution error" in text:
         lines = lines[-1:]
     return " ".join(" ".join(lines).split())[:500] or type(error).__name__
+
+
+def _provide_ops(folder: Path, tags: Iterable[str] | None) -> None:
+    for graph in check_folder(folder).meta_graphs:
+        if tags is None or set(graph.meta_info_def.tags) == set(tags):
+            provide_ops(graph.graph_def, folder)
 
 
 def _check_layout(folder: Path) -> None:
