@@ -2,8 +2,10 @@
 
 import contextlib
 import dataclasses
+import textwrap
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 import jax
 import tensorflow as tf
@@ -23,6 +25,13 @@ from ..store.tensors import Tensor
 from ..verify.compare import Reduction
 from ..verify.reference import Reference, Tolerance
 
+_MAX_LINE = 80
+
+
+class SignatureTensors(NamedTuple):
+    inputs: dict[str, Tensor]
+    outputs: dict[str, Tensor]
+
 
 @dataclasses.dataclass(frozen=True)
 class FileReport:
@@ -31,6 +40,8 @@ class FileReport:
     Attributes:
       inputs: by name, in the order of the function's flattened arguments.
       outputs: by name, in the order of its flattened results.
+      signatures: the inputs and outputs of each signature. Those above are the first one's.
+      state: the names of the arrays that calls change.
       size: the file's bytes.
       largest_error: the largest absolute difference from JAX in a float output of the examples.
       ops: how often each TFLite op occurs.
@@ -40,6 +51,8 @@ class FileReport:
     runtime: str
     inputs: dict[str, Tensor]
     outputs: dict[str, Tensor]
+    signatures: dict[str, SignatureTensors]
+    state: list[str]
     size: int
     largest_error: float
     warnings: list[str]
@@ -51,31 +64,46 @@ class FileReport:
         facts = {
             "Size": readable_size(self.size),
             "Ops": ", ".join(f"{count} {name}" for name, count in self.ops.items()),
+            "State": textwrap.shorten(", ".join(self.state), _MAX_LINE, placeholder=" ..."),
             "Largest error": f"{self.largest_error:.2g} against JAX{quantized}",
         }
         return "\n".join(
             [
                 f"{self.runtime} model {self.path}",
                 *fact_lines(facts),
-                *tensor_lines(self.inputs, self.outputs),
+                *self._signature_lines(),
                 *(f"Warning: {text}" for text in self.warnings),
             ]
         )
 
+    def _signature_lines(self) -> Iterator[str]:
+        for name, tensors in self.signatures.items():
+            if list(self.signatures) != [DEFAULT_SIGNATURE]:
+                yield f"Signature {name}"
+            yield from tensor_lines(*tensors)
+
 
 @contextlib.contextmanager
 def publishing_model(
-    path: StrPath, runtime: str, signature: Signature, tolerance: Tolerance
+    path: StrPath,
+    runtime: str,
+    signatures: Signature | Mapping[str, Signature],
+    tolerance: Tolerance,
+    *,
+    holds_state: bool = False,
 ) -> Iterator[ModelFile]:
-    """Traces the signature. What the block writes last replaces `path`, if the block succeeds."""
+    """Traces the signatures. What the block writes last replaces `path`, if the block succeeds."""
+    if isinstance(signatures, Signature):
+        signatures = {DEFAULT_SIGNATURE: signatures}
     with showing_stages(path, "Tracing"), publishing_file(path) as draft:
-        function = TracedSignature(DEFAULT_SIGNATURE, signature)
-        check_portable(function, runtime)
+        functions = [TracedSignature(name, signature) for name, signature in signatures.items()]
+        for function in functions:
+            check_portable(function, runtime, holds_state=holds_state)
         begin_stage("Running the examples in JAX")
-        reference = Reference([function], tolerance)
+        reference = Reference(functions, tolerance)
         begin_stage(f"Converting to {runtime}")
         try:
-            yield ModelFile(Path(path), draft, runtime, [function], reference)
+            yield ModelFile(Path(path), draft, runtime, functions, reference)
         except EngineError as error:
             raise ConversionError(f"{runtime}'s runtime cannot run the model: {error}") from None
         begin_stage("Publishing")
@@ -83,7 +111,7 @@ def publishing_model(
 
 @dataclasses.dataclass
 class ModelFile:
-    """A pure function with its weights, and the answers that its file must give."""
+    """A model's signatures with their weights, and the answers that its file must give."""
 
     path: Path
     draft: Path
@@ -105,24 +133,37 @@ class ModelFile:
             passed = self.reference.check(load(content), reduction=reduction)
         self.warnings += [text for text in passed.warnings if text not in self.warnings]
         self.draft.write_bytes(content)
-        results = dict(zip(self.function.outputs, jax.tree.leaves(self.function.results)))
+        signatures = {function.name: _tensors(function) for function in self.functions}
+        written = [p for function in self.functions for p in function.traced.written]
         return FileReport(
             path=self.path,
             runtime=self.runtime,
-            inputs=_described(self.function.inputs),
-            outputs=_described(results),
+            inputs=signatures[self.function.name].inputs,
+            outputs=signatures[self.function.name].outputs,
+            signatures=signatures,
+            state=list({p.key: p.name for p in written}.values()),
             size=len(content),
             largest_error=max(passed.errors),
             warnings=self.warnings,
         )
 
 
+def _tensors(function: TracedSignature) -> SignatureTensors:
+    results = dict(zip(function.outputs, jax.tree.leaves(function.results)))
+    return SignatureTensors(_described(function.inputs), _described(results))
+
+
 def _described(specs: Mapping[str, tf.TensorSpec]) -> dict[str, Tensor]:
     return {name: Tensor(spec.dtype.name, tuple(spec.shape)) for name, spec in specs.items()}
 
 
-def check_portable(function: TracedSignature, runtime: str) -> None:
-    if function.traced.written:
+def check_portable(function: TracedSignature, runtime: str, *, holds_state: bool = False) -> None:
+    if function.stages:
+        raise ConversionError(
+            f"signature '{function.name}' has preprocess or postprocess, which only TensorFlow "
+            f"runs. Leave them out of the {runtime} file."
+        )
+    if function.traced.written and not holds_state:
         raise ConversionError(
             f"each call changes '{function.traced.written[0].name}', but {runtime} files "
             "hold no state. Put the model in inference mode, or make its state an input and "
@@ -130,8 +171,8 @@ def check_portable(function: TracedSignature, runtime: str) -> None:
         )
     if function.traced.tf_state:
         raise ConversionError(
-            f"fn uses TensorFlow's variables or random numbers, but {runtime} files hold "
-            "no state. Pass the values in params, and draw numbers with jax.random."
+            f"fn uses TensorFlow's variables or random numbers, which {runtime} files "
+            "cannot hold. Pass the values in params, and draw numbers with jax.random."
         )
     # These runtimes cannot refuse a value that does not fit the narrower type.
     for (name, spec), aval in zip(function.inputs.items(), function.avals):
