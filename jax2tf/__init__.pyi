@@ -14,6 +14,7 @@ from ._convert import eval_polymorphic_shape as eval_polymorphic_shape
 from ._convert import split_to_logical_devices as split_to_logical_devices
 from .saved_models.capture.signature import Signature as Signature
 from .saved_models.formats.iree import save_iree as save_iree
+from .saved_models.formats.onnx.save import save_onnx as save_onnx
 from .saved_models.formats.tflite.save import save_tflite as save_tflite
 from .saved_models.load import load as load
 from .saved_models.save import save as save

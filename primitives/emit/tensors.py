@@ -116,7 +116,8 @@ def in_double(op: Callable[..., tf.Tensor], *operands: tf.Tensor) -> tf.Tensor:
 
 def copy_sign(size: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
     """`size`, negated wherever `x` is below zero or is -0."""
-    return tf.where(x + 1 / x < 0, -size, size)
+    # A product, since ONNX Runtime's select turns -0 into 0.
+    return size * tf.where(x + 1 / x < 0, like(size, -1), like(size, 1))
 
 
 def horner(x: tf.Tensor, coefficients: Sequence[float | tf.Tensor]) -> tf.Tensor:

@@ -18,6 +18,12 @@ class Profile:
     has_all_dtypes: bool = True  # or else, only float32 and int32 have every kernel
     has_bit_ops: bool = True  # or else, only xor and a right shift, on up to 32 bits
     has_math_library: bool = True  # erf, gamma, inverse and hyperbolic functions, log1p, expm1
+    has_erf: bool = True  # even without that library
+    has_atan2: bool = True  # or else, it has atan
+    has_bitcast: bool = True  # or else, only between integers of one width; and no signed shifts
+    has_wide_division: bool = True  # of uint32 and 64-bit integers
+    has_segment_ops: bool = True  # that drop negative rows; or else, scatters that accumulate
+    has_open_kernels: bool = True  # convolutions whose kernel has a size that is not fixed
     has_linear_algebra: bool = True  # factorizations, solvers and every FFT
     shares_buffers: bool = True  # in tensor lists, scatter updates and slices of whole rows
     has_rare_ops: bool = True  # such as Cumprod, ClipByValue, Rint and EnsureShape
@@ -28,6 +34,7 @@ class Profile:
     is_graph_def: bool = True  # which Grappler rewrites, and tf2onnx may read
     has_onednn: bool = True
     has_xla: bool = True
+    fuses_textbook_forms: bool = False  # gelu and layer norm, if they divide by their square roots
 
     # The faults of its own kernels.
     sums_in_turn: bool = False  # along every axis, and in products and convolutions
@@ -46,6 +53,9 @@ LITE = Profile(
     has_all_dtypes=False,
     has_bit_ops=False,
     has_math_library=False,
+    has_erf=False,
+    has_wide_division=False,
+    has_open_kernels=False,
     has_linear_algebra=False,
     shares_buffers=False,
     has_rare_ops=False,
@@ -59,6 +69,24 @@ LITE = Profile(
     checks_maxima=False,
     selects_slowly=False,
     overwrites_loop_state=True,
+)
+
+# What tf2onnx translates, and ONNX Runtime has kernels for.
+ONNX = Profile(
+    "onnx",
+    runtime="ONNX",
+    has_all_dtypes=False,
+    has_math_library=False,
+    has_atan2=False,
+    has_bitcast=False,
+    has_segment_ops=False,
+    has_open_kernels=False,
+    has_linear_algebra=False,
+    has_rare_ops=False,
+    has_python=False,
+    has_onednn=False,
+    has_xla=False,
+    fuses_textbook_forms=True,
 )
 
 # For TensorFlow's own executor, which a default SavedModel runs on.

@@ -30,7 +30,7 @@ from .layout import (
     sink_transposes,
 )
 from .lite import builtin_activations, division
-from .loops import batch_steps, cache_layout, hoist, update_in_place
+from .loops import batch_steps, cache_layout, hoist, run_forwards, update_in_place
 from .weights import bfloat16, fold_affine, int8
 from .xla import matrix_vector, transposed_convolution, windows, winograd
 
@@ -169,6 +169,27 @@ PIPELINES = {
             _HOIST,
         ],
         [_MARK_SUMS],
+    ),
+    profiles.ONNX: Pipeline(
+        [
+            *_RECOGNIZE,
+            Pass(
+                "use ONNX's ops",
+                tidily(
+                    softmax.softmax,
+                    builtin_activations.elu,
+                    builtin_activations.log_softmax,
+                    sink_reshapes.through_statistics,
+                    *layer_norm.PATTERNS,
+                ),
+            ),
+            *_LAY_OUT,
+            _SINK_RESHAPES,
+            *_FOLD,
+            _FLIP_KERNELS,
+            _HOIST,
+        ],
+        [Pass("run scans forwards", run_forwards.run_forwards)],
     ),
 }
 

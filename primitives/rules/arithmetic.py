@@ -90,7 +90,7 @@ def _divide(ctx: Context, x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
 
 def _integer_quotient(ctx: Context, x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
     """Rounds towards zero. In JAX, x / 0 is all ones and MIN / -1 wraps; TensorFlow would fail."""
-    if x.dtype.size > 4 and not ctx.target.has_all_dtypes:
+    if x.dtype.size > 4 and not ctx.target.has_wide_division:
         raise Declined(f"{ctx.target.runtime} can't divide uint32 or 64-bit integers")
     divisor = ctx.constant(1)
     if divisor is not None and np.all(divisor > 0):
@@ -103,7 +103,7 @@ def _integer_quotient(ctx: Context, x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
 
 @pointwise("rem", widen=HALF)
 def _remainder(ctx: Context, x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
-    if x.dtype.is_integer and (ctx.target.has_all_dtypes or x.dtype != tf.int64):
+    if x.dtype.is_integer and (ctx.target.has_wide_division or x.dtype != tf.int64):
         return x - _integer_quotient(ctx, x, y) * y
     # FloorMod is the one remainder that every runtime has. On magnitudes it truncates.
     if x.dtype.is_floating:

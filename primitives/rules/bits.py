@@ -107,22 +107,35 @@ def _times_power_of_two(x: tf.Tensor, amount: tf.Tensor) -> tf.Tensor:
 def _shift_left(ctx: Context, x: tf.Tensor, amount: tf.Tensor) -> tf.Tensor:
     if not ctx.target.has_bit_ops:
         return _shift(ctx, lambda x, n: _in_int32(ctx, _times_power_of_two, x, n), x, amount)
+    if not ctx.target.has_bitcast:
+        return _shift(ctx, _viewed(as_unsigned, tf.bitwise.left_shift), x, amount)
     return _shift(ctx, tf.bitwise.left_shift, x, amount)
 
 
-def _shift_right_as(view: Callable[[tf.Tensor], tf.Tensor]) -> Binary:
-    """TensorFlow's right shift copies the sign bit of signed types only."""
-    return lambda x, amount: reinterpret(tf.bitwise.right_shift(view(x), view(amount)), x.dtype)
+def _viewed(view: Callable[[tf.Tensor], tf.Tensor], shift: Binary) -> Binary:
+    return lambda x, amount: reinterpret(shift(view(x), view(amount)), x.dtype)
+
+
+# TensorFlow's right shift copies the sign bit of signed types only.
+_with_zeros = _viewed(as_unsigned, tf.bitwise.right_shift)
+_with_sign = _viewed(as_signed, tf.bitwise.right_shift)
+
+
+def _with_sign_from_zeros(x: tf.Tensor, amount: tf.Tensor) -> tf.Tensor:
+    """Inverts a negative number before and after the shift."""
+    mask = reinterpret(0 - as_signed(_with_zeros(x, like(x, _width(x) - 1))), x.dtype)
+    return tf.bitwise.bitwise_xor(_with_zeros(tf.bitwise.bitwise_xor(x, mask), amount), mask)
 
 
 @rule("shift_right_logical", elementwise=True)
 def _shift_right_logical(ctx: Context, x: tf.Tensor, amount: tf.Tensor) -> tf.Tensor:
-    return _shift(ctx, _shift_right_as(as_unsigned), x, amount)
+    return _shift(ctx, _with_zeros, x, amount)
 
 
 @rule("shift_right_arithmetic", elementwise=True)
 def _shift_right_arithmetic(ctx: Context, x: tf.Tensor, amount: tf.Tensor) -> tf.Tensor:
-    return _shift(ctx, _shift_right_as(as_signed), x, amount, saturate=True)
+    shift = _with_sign if ctx.target.has_bitcast else _with_sign_from_zeros
+    return _shift(ctx, shift, x, amount, saturate=True)
 
 
 @rule("population_count", elementwise=True)

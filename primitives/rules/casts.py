@@ -8,7 +8,7 @@ from jax2tf._base.dtypes import to_tf
 
 from ..emit import Context, Declined, pointwise, pointwise_table, rule
 from ..emit.emulation import is_storage_only, wider
-from ..emit.tensors import as_unsigned, like, reinterpret, shield
+from ..emit.tensors import as_signed, as_unsigned, like, nan_where, reinterpret, shield
 from ..ir import DType
 
 pointwise_table({"real": tf.math.real, "imag": tf.math.imag, "complex": tf.complex})
@@ -54,7 +54,37 @@ def _bitcast(ctx: Context, x: tf.Tensor, *, new_dtype: DType) -> tf.Tensor:
         for t in (ctx.in_avals[0].dtype, new_dtype)
     ):
         raise Declined("TensorFlow does not pack integers of under 8 bits")
+    if not ctx.target.has_bitcast and x.dtype.size == to_tf(new_dtype).size == 4:
+        if x.dtype.is_integer and new_dtype == np.float32:
+            return _float_of_bits(as_signed(x))
+        if x.dtype.is_floating and new_dtype != np.float32:
+            return reinterpret(_bits_of_float(x), to_tf(new_dtype))
     return reinterpret(x, to_tf(new_dtype))
+
+
+# The value of a float32's leading bit, for each exponent field.
+_POWERS = np.float32([2.0 ** (max(field, 1) - 127) for field in range(255)] + [np.inf])
+_ONE = 2**23  # the leading bit, as the fraction counts
+
+
+def _float_of_bits(bits: tf.Tensor) -> tf.Tensor:
+    fraction = bits & (_ONE - 1)
+    field = tf.raw_ops.Div(x=bits & (2**31 - 1), y=_ONE)
+    digits = tf.cast(fraction + tf.minimum(field, 1) * _ONE, tf.float32) / _ONE
+    size = nan_where(tf.equal(field, 255) & (fraction > 0), digits * tf.gather(_POWERS, field))
+    return size * tf.where(bits < 0, -1.0, 1.0)
+
+
+def _bits_of_float(x: tf.Tensor) -> tf.Tensor:
+    """Arithmetic cannot read a NaN's sign or payload, so every NaN has the usual bits."""
+    size = tf.abs(x)
+    finite = tf.where(size < np.inf, size, 1.0)
+    rough = tf.math.log(tf.maximum(finite, _POWERS[0])) / np.log(2)
+    field = tf.minimum(tf.cast(rough + 127.5, tf.int32), 254)  # right, or one too high
+    field = tf.maximum(field - tf.cast(finite < tf.gather(_POWERS, field), tf.int32), 1)
+    bits = (field - 1) * _ONE + tf.cast(finite / tf.gather(_POWERS, field) * _ONE, tf.int32)
+    bits = tf.where(size < np.inf, bits, tf.where(tf.math.is_nan(x), 0x7FC00000, 0x7F800000))
+    return bits + tf.where(x + 1 / x < 0, -(2**31), 0)
 
 
 @rule("reduce_precision", elementwise=True)

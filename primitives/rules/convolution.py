@@ -70,7 +70,10 @@ def _convolve(
     if not axes:
         return _grouped_product(x, kernel, groups)
     simple = groups == 1 and all(axis.dilation == 1 for axis in axes)
-    if not jnp.issubdtype(x.dtype, jnp.floating) or len(axes) > (3 if simple else 2):
+    # In a kernel's gradient, the features that are summed are the batch.
+    has_kernel = ctx.target.has_open_kernels or is_static(*kernel.shape, x.shape[-1])
+    has_kernel &= jnp.issubdtype(x.dtype, jnp.floating) and len(axes) <= (3 if simple else 2)
+    if not has_kernel:
         return _fold_first_axis(ctx, x, kernel, axes, groups)
     if len(axes) == 1:
         x, kernel = jnp.expand_dims(x, 1), jnp.expand_dims(kernel, 0)

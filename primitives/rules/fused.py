@@ -33,7 +33,7 @@ one_to_one(
 
 @rule("fused.gelu", elementwise=True)
 def _gelu(ctx: Context, x: tf.Tensor, *, summed: bool = False) -> tf.Tensor:
-    erf = tf.math.erf(x * math.sqrt(0.5))
+    erf = tf.math.erf(x / math.sqrt(2) if ctx.target.fuses_textbook_forms else x * math.sqrt(0.5))
     if ctx.target.has_onednn and not summed:  # its fused form turns an infinity into NaN
         erf = apart(erf)
     return 0.5 * x * (1.0 + erf)

@@ -18,6 +18,10 @@ _WORTH_A_KERNEL = 2**17  # elements; below this, a few small ops finish before o
 def _layer_norm(
     ctx: Context, x: tf.Tensor, scale: tf.Tensor, offset: tf.Tensor, *, epsilon: float
 ) -> tf.Tensor:
+    if ctx.target.fuses_textbook_forms:
+        centred = x - tf.reduce_mean(x, [-1], keepdims=True)
+        variance = tf.reduce_mean(tf.pow(centred, 2.0), [-1], keepdims=True)
+        return tf.realdiv(centred, tf.sqrt(variance + epsilon)) * scale + offset
     # XLA's batch norm takes mean(x^2) - mean(x)^2, which cancels unless the mean is small.
     if not ctx.target.has_executor_ops:
         return _fused(x - tf.reduce_mean(x, -1, keepdims=True), scale, offset, epsilon)

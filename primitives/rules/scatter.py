@@ -56,11 +56,13 @@ def _scatter(
     updates = updates.transpose([*batch_axes, *numbers.update_window_dims])
 
     assert ctx.primitive is not None
-    write = _ACCUMULATORS.get(ctx.primitive.name)
+    accumulate = _ACCUMULATORS.get(ctx.primitive.name)
     if ctx.primitive.name == "scatter" and update_jaxpr is None:
         distinct = unique_indices or math.prod(windows.batch) == 1
         write = _assignment(ctx, distinct, may_drop=valid is not None)
-    elif write is None or (jnp.iscomplexobj(operand) and write in (_minimum, _maximum)):
+    elif accumulate and not (jnp.iscomplexobj(operand) and accumulate in (_minimum, _maximum)):
+        write = functools.partial(accumulate, ctx)
+    else:
         write = _one_by_one(update_jaxpr, update_consts)
     return _write_rows(write, operand, updates, windows, valid)
 
@@ -105,7 +107,7 @@ def _write_rows(
 
 def _assignment(ctx: Context, distinct: bool, may_drop: bool) -> Write:
     if not (distinct and ctx.target.shares_buffers):
-        return _assign_last
+        return functools.partial(_assign_last, ctx)
 
     def assign(matrix: tf.Tensor, rows: tf.Tensor, new: tf.Tensor) -> tf.Tensor:
         if may_drop:
@@ -116,26 +118,45 @@ def _assignment(ctx: Context, distinct: bool, may_drop: bool) -> Write:
     return lambda matrix, rows, new: tf_kernel(assign, matrix, rows, new, shape=matrix.shape)
 
 
-def _assign_last(matrix: jax.Array, rows: jax.Array, new: jax.Array) -> jax.Array:
+def _assign_last(ctx: Context, matrix: jax.Array, rows: jax.Array, new: jax.Array) -> jax.Array:
     """Of several updates to one row the last wins, as in JAX on a CPU."""
-    last = _segments(tf.math.unsorted_segment_max, lax.iota(np.int32, rows.size), rows, matrix)
+    last = _segments(ctx, tf.math.unsorted_segment_max, lax.iota(np.int32, rows.size), rows, matrix)
     if not is_static(rows.size):  # there may be no row to read
         new = jnp.concatenate([new, lax.full((1, new.shape[1]), 0, new.dtype)])
     return jnp.where((last >= 0)[:, None], take(new, lax.max(last, np.int32(0)), 0), matrix)
 
 
 def _segments(
-    reduce: Callable[..., tf.Tensor], data: jax.Array, rows: jax.Array, matrix: jax.Array
+    ctx: Context,
+    reduce: Callable[..., tf.Tensor],
+    data: jax.Array,
+    rows: jax.Array,
+    matrix: jax.Array,
 ) -> jax.Array:
     """Reduces `data` by row. Unlike TensorFlow's scatters, these ops are TFLite builtins."""
     height = matrix.shape[0]
     shape = (height, *data.shape[1:])
-    return tf_kernel(reduce, data, rows, jnp.asarray(height, np.int32), shape=shape)
+    if ctx.target.has_segment_ops:
+        return tf_kernel(reduce, data, rows, jnp.asarray(height, np.int32), shape=shape)
+    # One more row takes what is dropped.
+    rows = jnp.where(rows < 0, jnp.asarray(height, np.int32), rows)
+    longer = (height + 1, *data.shape[1:])
+    if reduce is tf.math.unsorted_segment_prod:  # which no scatter does
+        return tf_kernel(reduce, data, rows, jnp.asarray(height + 1, np.int32), shape=longer)[:-1]
+    limits = jnp.finfo if jnp.issubdtype(data.dtype, jnp.floating) else jnp.iinfo
+    scatter, start = {
+        tf.math.unsorted_segment_sum: (tf.tensor_scatter_nd_add, 0),
+        tf.math.unsorted_segment_max: (tf.tensor_scatter_nd_max, limits(data.dtype).min),
+        tf.math.unsorted_segment_min: (tf.tensor_scatter_nd_min, limits(data.dtype).max),
+    }[reduce]
+    totals = lax.full(longer, start, data.dtype)
+    return tf_kernel(scatter, totals, rows[:, None], data, shape=longer)[:-1]
 
 
 def _accumulate(
     combine: Callable[..., jax.Array],
     reduce: Callable[..., tf.Tensor],
+    ctx: Context,
     matrix: jax.Array,
     rows: jax.Array,
     new: jax.Array,
@@ -144,7 +165,7 @@ def _accumulate(
     dtype = computing_dtype(matrix.dtype)
     if combine in (lax.max, lax.min) and matrix.dtype.itemsize >= 4:
         dtype = matrix.dtype  # as signed integers, unsigned ones would be out of order
-    total = _segments(reduce, new.astype(dtype), rows, matrix)
+    total = _segments(ctx, reduce, new.astype(dtype), rows, matrix)
     return combine(matrix.astype(dtype), total).astype(matrix.dtype)
 
 
@@ -152,26 +173,28 @@ _subtract = functools.partial(_accumulate, lax.sub, tf.math.unsorted_segment_sum
 _multiply = functools.partial(_accumulate, lax.mul, tf.math.unsorted_segment_prod)
 
 
-def _add(matrix: jax.Array, rows: jax.Array, new: jax.Array) -> jax.Array:
+def _add(ctx: Context, matrix: jax.Array, rows: jax.Array, new: jax.Array) -> jax.Array:
     # Subtracting zero from the untouched rows keeps a negative zero; adding it would not.
-    return _subtract(matrix, rows, -new.astype(computing_dtype(new.dtype)))
+    return _subtract(ctx, matrix, rows, -new.astype(computing_dtype(new.dtype)))
 
 
-def _maximum(matrix: jax.Array, rows: jax.Array, new: jax.Array) -> jax.Array:
+def _maximum(ctx: Context, matrix: jax.Array, rows: jax.Array, new: jax.Array) -> jax.Array:
     if not jnp.issubdtype(new.dtype, jnp.floating):
-        return _accumulate(lax.max, tf.math.unsorted_segment_max, matrix, rows, new)
+        return _accumulate(lax.max, tf.math.unsorted_segment_max, ctx, matrix, rows, new)
     # The kernel skips NaN and starts from the lowest finite value, so those are tracked apart.
     new = new.astype(computing_dtype(new.dtype))
     kind = jnp.where(jnp.isnan(new), np.int32(2), (new > -np.inf).astype(np.int32))
-    kind, largest = (_segments(tf.math.unsorted_segment_max, x, rows, matrix) for x in (kind, new))
+    kind, largest = (
+        _segments(ctx, tf.math.unsorted_segment_max, x, rows, matrix) for x in (kind, new)
+    )
     largest = jnp.where(kind == 2, np.nan, jnp.where(kind == 1, largest, -np.inf))
     return lax.max(matrix, largest.astype(matrix.dtype))
 
 
-def _minimum(matrix: jax.Array, rows: jax.Array, new: jax.Array) -> jax.Array:
+def _minimum(ctx: Context, matrix: jax.Array, rows: jax.Array, new: jax.Array) -> jax.Array:
     if jnp.issubdtype(new.dtype, jnp.floating):
-        return -_maximum(-matrix, rows, -new)
-    return _accumulate(lax.min, tf.math.unsorted_segment_min, matrix, rows, new)
+        return -_maximum(ctx, -matrix, rows, -new)
+    return _accumulate(lax.min, tf.math.unsorted_segment_min, ctx, matrix, rows, new)
 
 
 def _one_by_one(jaxpr: core.Jaxpr, consts: Sequence[ArrayLike]) -> Write:
@@ -191,7 +214,7 @@ def _one_by_one(jaxpr: core.Jaxpr, consts: Sequence[ArrayLike]) -> Write:
     return lambda matrix, rows, new: lax.scan(step, matrix, (rows, new))[0]
 
 
-_ACCUMULATORS: dict[str, Write] = {
+_ACCUMULATORS: dict[str, Callable[..., jax.Array]] = {
     "scatter-add": _add,
     "scatter-sub": _subtract,
     "scatter-mul": _multiply,

@@ -38,7 +38,7 @@ def _finite(x: tf.Tensor) -> tf.Tensor:
 
 @pointwise("erf")
 def _erf(ctx: Context, x: tf.Tensor) -> tf.Tensor:
-    if not ctx.target.has_math_library:
+    if not ctx.target.has_erf:
         return tf.where(tf.abs(x) < 0.5, x * horner(x * x, _ERF_TAYLOR), 1 - _erfc(ctx, x))
     return tf.math.erf(_finite(x))
 

@@ -66,14 +66,16 @@ _FROM_BASICS: dict[str, Unary] = {
     "expm1": _basic_expm1,
     "log1p": _basic_log1p,
     "tan": lambda x: tf.sin(x) / tf.cos(x),
-    "asin": lambda x: _angle(x, tf.sqrt((1 - x) * (1 + x))),
-    "acos": lambda x: _angle(tf.sqrt((1 - x) * (1 + x)), x),
-    "atan": lambda x: _angle(x, like(x, 1)),
     "sinh": lambda x: (_basic_expm1(x) - _basic_expm1(-x)) / 2,
     "cosh": lambda x: (tf.exp(x) + tf.exp(-x)) / 2,
     "asinh": _basic_asinh,
     "acosh": _basic_acosh,
     "atanh": lambda x: (_basic_log1p(x) - _basic_log1p(-x)) / 2,
+}
+_FROM_ATAN2: dict[str, Unary] = {
+    "asin": lambda x: _angle(x, tf.sqrt((1 - x) * (1 + x))),
+    "acos": lambda x: _angle(tf.sqrt((1 - x) * (1 + x)), x),
+    "atan": lambda x: _angle(x, like(x, 1)),
 }
 
 
@@ -106,6 +108,8 @@ def _unary(name: str, ctx: Context, x: tf.Tensor) -> tf.Tensor:
         return _FOR_COMPLEX[name](x)
     if name in _FROM_BASICS and not ctx.target.has_math_library:
         return _FROM_BASICS[name](x)
+    if name in _FROM_ATAN2 and ctx.target.has_atan2 and not ctx.target.has_math_library:
+        return _FROM_ATAN2[name](x)
     return _ONE_TO_ONE[name](x)
 
 
@@ -121,10 +125,20 @@ def _angle(y: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
     return tf.atan2(tf.broadcast_to(y, shape), tf.broadcast_to(x, shape))
 
 
+def _angle_from_atan(y: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
+    height, width = tf.abs(y), tf.abs(x)
+    # Two zeros or two infinities have no quotient.
+    slope = tf.where(tf.equal(height, width), tf.sign(height), height / width)
+    acute = tf.atan(slope)
+    return copy_sign(tf.where(x + 1 / x < 0, np.pi - acute, acute), y)
+
+
 @pointwise("atan2")
 def _atan2(ctx: Context, y: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
     if x.dtype.is_complex:
         return -1j * tf.math.log((x + 1j * y) / tf.sqrt(x * x + y * y))
+    if not ctx.target.has_atan2:
+        return _angle_from_atan(y, x)
     return tf.atan2(y, x) if ctx.target.has_math_library else _angle(y, x)
 
 
