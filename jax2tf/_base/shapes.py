@@ -173,6 +173,11 @@ def check_shapes(
     return enforce(_symbolic_sizes(avals, checked), checked, stop_xla=True)
 
 
+def size_conditions(avals: Sequence[Any], tensors: Sequence[tf.Tensor]) -> list[bool | tf.Tensor]:
+    """What the variable sizes of `tensors` must meet, for a runtime that has no assertions."""
+    return [condition.holds for condition in _symbolic_sizes(avals, tensors)]
+
+
 def _also_in_xla(check: tf.Operation, holds: tf.Tensor) -> tf.Operation:
     """XLA drops assertions. But it knows all shapes, and cannot compile an impossible reshape."""
     with tf.control_dependencies([check]):

@@ -19,6 +19,7 @@ from ..capture.traced_signature import TracedSignature
 from ..store.engines import IN_RANGE, Choice
 from ..store.folder import brief
 from .model_file import check_portable
+from .tflite.flatbuffer import MAX_BYTES
 from .tflite.operators import read_operators
 from .tflite.program import lite_program
 
@@ -39,6 +40,10 @@ class LiteForm:
             raise ConversionError("it has preprocess or postprocess, which only TensorFlow runs")
         check_portable(function, "TFLite")
         program = lite_program(function)
+        if (size := sum(weight.value.nbytes for weight in program.weights)) >= MAX_BYTES:
+            raise ConversionError(
+                f"the weights take {size / 2**30:.1f} GiB, but TFLite's converter holds 2 GiB."
+            )
         names = sorted(function.inputs)
         specs = [
             [

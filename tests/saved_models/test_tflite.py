@@ -180,10 +180,10 @@ def test_a_failure_in_the_converter_or_in_litert_names_the_line(tmp_path, monkey
     assert len(str(raised.value)) < 600
 
 
-def test_state_and_narrowed_inputs_are_refused(tmp_path):
+def test_tensorflow_code_and_narrowed_inputs_are_refused(tmp_path):
     path = tmp_path / "m.tflite"
-    with pytest.raises(jax2tf.ConversionError, match="inference mode"):
-        jax2tf.save_tflite(path, nn.Dropout(0.5, deterministic=False), [batch(4)], {})
+    with pytest.raises(jax2tf.ConversionError, match="'f' has preprocess or postprocess"):
+        jax2tf.save_tflite(path, {"f": jax2tf.Signature(jnp.sin, [batch()], preprocess=tf.abs)})
     scale = tf.Variable(2.0)
     with pytest.raises(jax2tf.ConversionError, match="TensorFlow's variables"):
         jax2tf.save_tflite(path, jax2tf.call_tf(lambda x: x * scale), [tf.TensorSpec([4])])
@@ -206,3 +206,20 @@ def test_a_normalization_keeps_its_own_epsilon(tmp_path):
     short = np.float32([[1e-8, 0, 2e-8, 0]])
     run = Interpreter(str(tmp_path / "model")).get_signature_runner()
     np.testing.assert_allclose(run(x=short)["y"], jax.jit(fn)(short)["y"], 1e-5)
+
+
+def test_sizes_that_do_not_fit_fail_in_litert(tmp_path):
+    fn = lambda x, y, pairs: x.sum() + y.sum() + pairs.sum()
+    report = jax2tf.save_tflite(
+        tmp_path / "m.tflite",
+        fn,
+        [batch()] * 3,
+        polymorphic_shapes=["n", "n", "2 * m"],
+        polymorphic_constraints=["n <= 4"],
+    )
+    run = runner(report.path)
+    call = lambda *sizes: run(**{k: np.ones(n, "f") for k, n in zip(report.inputs, sizes)})
+    for wrong in [(5, 5, 2), (3, 1, 2), (3, 3, 5)]:
+        with pytest.raises(RuntimeError, match="gather index out of bounds"):
+            call(*wrong)
+        assert call(4, 4, 6) == {"output_0": 14}

@@ -10,3 +10,10 @@ def batch(*shape, dtype=tf.float32):
 
 def runner(path):
     return Interpreter(str(path)).get_signature_runner()
+
+
+def signatures(path):
+    """The file's signatures in one new interpreter, by name."""
+    interpreter = Interpreter(str(path))
+    names = interpreter.get_signature_list()
+    return {name: interpreter.get_signature_runner(name) for name in names}

@@ -1,24 +1,57 @@
-"""A signature as a program for TFLite's ops."""
+"""Signatures as programs for TFLite's ops."""
 
-from jax2tf._base.errors import ConversionError
+import collections
+from collections.abc import Collection, Hashable, Sequence
+
+import numpy as np
+
 from jax2tf.primitives.ir import profiles, sweep
 from jax2tf.primitives.passes.lite.sum_of_squares import hide_normalization
 from jax2tf.primitives.program import Program, Weight
 
 from ...capture.traced_signature import TracedSignature
 
-_MAX_BYTES = 2**31  # of a FlatBuffer
+_LARGE_SIZE = 1024
 
 
-def lite_program(function: TracedSignature) -> Program:
-    """The signature's JAX program for TFLite, with all of its weights frozen."""
-    parameters = function.traced.parameters
-    frozen = {i: Weight(p.name, p.value, p.key) for i, p in enumerate(parameters)}
+def is_large(array: np.ndarray) -> bool:
+    """A vector never is, since the converter must see a bias to fuse it with its layer."""
+    return array.size >= _LARGE_SIZE and array.size not in array.shape
+
+
+def lite_program(function: TracedSignature, unfrozen: Collection[Hashable] = ()) -> Program:
+    """The signature's JAX program, whose first arguments are the parameters with these keys."""
+    frozen = {
+        index: Weight(p.name, p.value, p.key)
+        for index, p in enumerate(function.traced.parameters)
+        if p.key not in unfrozen
+    }
     with function.dtypes():
         program = Program(function.traced.jaxpr, profiles.LITE, frozen=frozen)
         sweep(program.graph, [hide_normalization])
-    if (size := sum(weight.value.nbytes for weight in program.weights)) >= _MAX_BYTES:
-        raise ConversionError(
-            f"the weights take {size / 2**30:.1f} GiB, but TFLite's converter holds 2 GiB."
-        )
     return program
+
+
+def shared_programs(
+    functions: Sequence[TracedSignature], state: Collection[Hashable]
+) -> tuple[list[Program], set[Hashable]]:
+    """The programs, and the keys of the parameters that they leave unfrozen.
+
+    Those are the state, and the weights that two signatures would each fold in their own way.
+    """
+    programs = [lite_program(function, state) for function in functions]
+    forms = collections.defaultdict[str, set[frozenset[Hashable]]](set)
+    for program in programs:
+        keys = collections.defaultdict[str, set[Hashable]](set)
+        for weight in program.weights:
+            if is_large(weight.value):
+                keys[weight.name].add(weight.key)
+        for name, own in keys.items():
+            forms[name].add(frozenset(own))
+    parameters = [p for function in functions for p in function.traced.parameters]
+    readers = collections.Counter(p.key for p in parameters)
+    disputed = {p.key for p in parameters if readers[p.key] > 1 and len(forms[p.name]) > 1}
+    unfrozen = {*state, *disputed}
+    if disputed:
+        programs = [lite_program(function, unfrozen) for function in functions]
+    return programs, unfrozen

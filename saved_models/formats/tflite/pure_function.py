@@ -1,0 +1,89 @@
+"""A signature as the converter gets it: a function that takes its large weights and its state."""
+
+import functools
+from collections.abc import Collection, Hashable, Mapping, Sequence
+
+import tensorflow as tf
+
+from jax2tf._base.dtypes import tensor_spec, to_tf
+from jax2tf._base.shapes import size_conditions
+from jax2tf._base.sizes import Sizes
+from jax2tf.primitives.program import Program, Weight
+
+from ...capture.signature import unique_names
+from ...capture.traced_signature import TracedSignature
+from .linking.link import Ports
+from .linking.variables import Variable
+from .program import is_large
+
+type Concrete = tf.types.experimental.ConcreteFunction
+
+
+def state_variables(functions: Sequence[TracedSignature]) -> dict[Hashable, Variable]:
+    """By the parameters' keys. None is a scalar, whose shape LiteRT would take for unknown."""
+    written = {p.key: p for f in functions for p in f.traced.written if p.value.size}
+    names = unique_names([parameter.name for parameter in written.values()])
+    return {
+        key: Variable(name, p.value.reshape(p.value.shape or 1))
+        for name, (key, p) in zip(names, written.items())
+    }
+
+
+def pure_function(
+    function: TracedSignature,
+    program: Program,
+    unfrozen: Collection[Hashable],
+    state: Mapping[Hashable, Variable],
+    hides: bool = True,
+) -> tuple[Concrete, Ports]:
+    traced, ports = function.traced, Ports()
+    prefix = "hidden_"
+    while any(name.lower().startswith(prefix) for name in (*function.inputs, *function.outputs)):
+        prefix += "_"
+    weights = [Weight(p.name, p.value, p.key) for p in traced.parameters if p.key in unfrozen]
+    by_name = {f"{prefix}{i}": weight for i, weight in enumerate([*program.weights, *weights])}
+    specs = list(map(tf.TensorSpec.from_spec, map(tensor_spec, function.avals), function.inputs))
+    for name, weight in by_name.items():
+        if weight.key in state:
+            ports.reads[name] = state[weight.key]
+            shape = state[weight.key].initial.shape
+            specs.append(tf.TensorSpec(shape, to_tf(weight.value.dtype), name))
+        elif hides and is_large(weight.value):
+            ports.weights[name] = weight
+            specs.append(tf.TensorSpec(weight.value.shape, to_tf(weight.value.dtype), name))
+
+    def serve(*tensors: tf.Tensor) -> dict[str, tf.Tensor]:
+        given = dict(zip((spec.name for spec in specs), tensors))
+        inputs = [given[name] for name in function.inputs]
+        stored = [_as_tensor(weight, given.get(name)) for name, weight in by_name.items()]
+        hidden = {}
+        if (check := _size_check(function, inputs)) is not None:
+            ports.checks.append(f"{prefix}check")
+            hidden[f"{prefix}check"] = check
+        folded = len(program.weights)
+        sizes = Sizes.solve(function.avals, inputs)
+        results = program.emit([*stored[folded:], *inputs], sizes, stored[:folded])
+        outputs, new_values, _ = traced.split(results)
+        for index, (parameter, value) in enumerate(zip(traced.written, new_values)):
+            if variable := state.get(parameter.key):
+                ports.writes[f"{prefix}new_{index}"] = variable
+                hidden[f"{prefix}new_{index}"] = tf.reshape(value, variable.initial.shape)
+        return function.answer(outputs) | hidden
+
+    with function.dtypes():
+        return tf.function(serve, autograph=False).get_concrete_function(*specs), ports
+
+
+def _as_tensor(weight: Weight, given: tf.Tensor | None) -> tf.Tensor:
+    if given is None:
+        return tf.constant(weight.value)
+    return given if weight.value.ndim else tf.reshape(given, [])
+
+
+def _size_check(function: TracedSignature, inputs: Sequence[tf.Tensor]) -> tf.Tensor | None:
+    """TFLite has no assertion, but its GATHER fails on an index that is out of bounds."""
+    conditions = [holds for holds in size_conditions(function.avals, inputs) if holds is not True]
+    if not conditions:
+        return None
+    index = tf.where(functools.reduce(tf.logical_and, conditions), [0], [2])
+    return tf.gather([0, 1], index, name="input_sizes_must_fit")
