@@ -1,8 +1,11 @@
 """What is true of each op, whichever runtime computes it."""
 
+from collections.abc import Sequence
+
 import jax
 import numpy as np
 
+from .axes import Dim, is_static
 from .graph import Node, Value
 
 REDUCTIONS = ("reduce_sum", "reduce_max", "reduce_min")
@@ -36,6 +39,16 @@ DECLARED_ELEMENTWISE: dict[str | None, bool] = {}
 def is_elementwise(op: str | None) -> bool:
     """Whether the op works on each position alone. Its operands need only broadcast together."""
     return DECLARED_ELEMENTWISE.get(op, op in ELEMENTWISE)
+
+
+def is_basic_fft(fft_type: jax.lax.FftType, fft_lengths: Sequence[Dim]) -> bool:
+    """Whether it is real and forward, on one or two axes whose lengths are powers of two."""
+    return (
+        fft_type == jax.lax.FftType.RFFT
+        and len(fft_lengths) in (1, 2)
+        and is_static(*fft_lengths)
+        and all(n > 1 and int(n).bit_count() == 1 for n in fft_lengths)
+    )
 
 
 def is_plain(node: Node) -> bool:

@@ -31,6 +31,7 @@ from .layout import (
 )
 from .lite import builtin_activations, division
 from .loops import batch_steps, cache_layout, hoist, run_forwards, update_in_place
+from .lower import complex_pairs
 from .weights import bfloat16, fold_affine, int8
 from .xla import matrix_vector, transposed_convolution, windows, winograd
 
@@ -157,6 +158,7 @@ PIPELINES = {
     ),
     profiles.LITE: Pipeline(
         [
+            Pass("split complex numbers", complex_pairs.split_all_but_basic_ffts),
             *_RECOGNIZE,
             Pass(
                 "use builtins", tidily(*builtin_activations.PATTERNS, division.divide_by_shifting)
@@ -172,6 +174,7 @@ PIPELINES = {
     ),
     profiles.ONNX: Pipeline(
         [
+            Pass("split complex numbers", complex_pairs.split_complex),
             *_RECOGNIZE,
             Pass(
                 "use ONNX's ops",

@@ -8,10 +8,20 @@ from jax2tf._base.dtypes import to_tf
 
 from ..emit import Context, Declined, pointwise, pointwise_table, rule
 from ..emit.emulation import is_storage_only, wider
-from ..emit.tensors import as_signed, as_unsigned, like, nan_where, reinterpret, shield
+from ..emit.tensors import as_signed, as_unsigned, broadcast, like, nan_where, reinterpret, shield
 from ..ir import DType
 
-pointwise_table({"real": tf.math.real, "imag": tf.math.imag, "complex": tf.complex})
+pointwise_table({"real": tf.math.real, "imag": tf.math.imag})
+
+
+@pointwise("complex")
+def _complex(ctx: Context, *parts: tf.Tensor) -> tf.Tensor:
+    if ctx.target.has_all_dtypes:
+        return tf.complex(*parts)
+    # TFLite has no such op, but a complex number is stored as its two parts.
+    shape = ctx.out_aval.shape
+    whole = [broadcast(ctx, x, aval.shape, shape) for x, aval in zip(parts, ctx.in_avals)]
+    return tf.bitcast(tf.stack(whole, -1), to_tf(ctx.out_aval.dtype))
 
 
 @rule("convert_element_type", elementwise=True)

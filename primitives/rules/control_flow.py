@@ -148,11 +148,13 @@ def _list_stack(ctx: Context, aval: Aval) -> _Stack:
         "element_shape": tf.convert_to_tensor(ctx.shape(row), tf.int32),
         "element_dtype": tensor_spec(aval).dtype,
     }
+    # TFLite's converter finds a fixed length by itself, and fails unless the op's type has it too.
+    count = length if isinstance(length, int) else -1
     return _Stack(
         tf.raw_ops.TensorListReserve(num_elements=ctx.size(length), **element),
         tf.TensorShape([]),
         lambda held, at, row: tf.raw_ops.TensorListSetItem(input_handle=held, index=at, item=row),
-        lambda held: tf.raw_ops.TensorListStack(input_handle=held, **element),
+        lambda held: tf.raw_ops.TensorListStack(input_handle=held, num_elements=count, **element),
     )
 
 

@@ -8,7 +8,8 @@ import tensorflow as tf
 from jax.lax import FftType
 
 from ..emit import Context, Declined, jax_rule, tf_kernel
-from ..ir import Dim, is_static
+from ..ir import Dim
+from ..ir.traits import is_basic_fft
 
 # By the number of axes, from one to three.
 _KERNELS = {
@@ -21,7 +22,7 @@ _KERNELS = {
 
 @jax_rule("fft")
 def _fft(ctx: Context, x: jax.Array, *, fft_type: FftType, fft_lengths: Sequence[Dim]) -> jax.Array:
-    if not (ctx.target.has_linear_algebra or _is_basic(fft_type, fft_lengths)):
+    if not (ctx.target.has_linear_algebra or is_basic_fft(fft_type, fft_lengths)):
         raise Declined(
             f"{ctx.target.runtime} has only real forward FFTs, on one or two axes of a power of two"
         )
@@ -45,12 +46,3 @@ def _fft(ctx: Context, x: jax.Array, *, fft_type: FftType, fft_lengths: Sequence
         for axis in outer:
             x = jnp.fft.fft(x, axis=axis)
     return x
-
-
-def _is_basic(fft_type: FftType, lengths: Sequence[Dim]) -> bool:
-    return (
-        fft_type == FftType.RFFT
-        and len(lengths) <= 2
-        and is_static(*lengths)
-        and all(int(n).bit_count() == 1 for n in lengths)
-    )

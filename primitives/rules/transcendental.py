@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from jax2tf._compat.tensorflow.grappler import pin
 
-from ..emit import HALF, Context, pointwise, pointwise_table
+from ..emit import HALF, Context, Declined, pointwise, pointwise_table
 from ..emit.tensors import copy_sign, like, shield
 
 type Unary = Callable[[tf.Tensor], tf.Tensor]
@@ -104,6 +104,8 @@ _FOR_COMPLEX: dict[str, Unary] = {
 
 
 def _unary(name: str, ctx: Context, x: tf.Tensor) -> tf.Tensor:
+    if x.dtype.is_complex and not ctx.target.has_math_library:
+        raise Declined(f"{ctx.target.runtime} has no {name} of complex numbers")
     if x.dtype.is_complex and name in _FOR_COMPLEX:
         return _FOR_COMPLEX[name](x)
     if name in _FROM_BASICS and not ctx.target.has_math_library:

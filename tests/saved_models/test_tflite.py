@@ -142,7 +142,7 @@ def no_builtin_at_the_output(x):
 
 
 def no_kernel(x):
-    return jnp.sign(x * 1j).real
+    return jnp.arctan(x * 1j).real
 
 
 @pytest.mark.parametrize(
