@@ -97,11 +97,18 @@ def _scan(call: Callable[..., Any], operands: list[Any], params: Mapping[str, An
 def _while(call: Callable[..., Any], operands: list[Any], params: Mapping[str, Any]) -> Any:
     first = params["cond_nconsts"]
     second = first + params["body_nconsts"]
-    return lax.while_loop(
-        lambda carry: call(params["cond_jaxpr"], *operands[:first], *carry)[0],
-        lambda carry: call(params["body_jaxpr"], *operands[first:second], *carry),
-        operands[second:],
-    )
+    test = lambda carry: call(params["cond_jaxpr"], *operands[:first], *carry)[0]
+    step = lambda carry: call(params["body_jaxpr"], *operands[first:second], *carry)
+    if not params["cond_jaxpr"].out_avals[0].ndim:
+        return lax.while_loop(test, step, operands[second:])
+
+    def step_where_running(carry: list[Any]) -> list[Any]:
+        """Under `vmap`, each row stops by itself."""
+        running = test(carry)
+        masks = [lax.broadcast_in_dim(running, x.shape, range(running.ndim)) for x in carry]
+        return list(map(lax.select, masks, step(carry), carry))
+
+    return lax.while_loop(lambda carry: test(carry).any(), step_where_running, operands[second:])
 
 
 def _cond(call: Callable[..., Any], operands: list[Any], params: Mapping[str, Any]) -> Any:
