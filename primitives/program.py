@@ -86,7 +86,7 @@ class Program:
         """
 
         def run(sizes: Sizes, inputs: Tensors) -> Tensors:
-            interpreter = Interpreter(self._target, sizes, _simplified, fallback)
+            interpreter = Interpreter(self._target, sizes, simplified, fallback)
             outputs = interpreter.run(self.graph, {}, *inputs)
             self.regions = list(dict.fromkeys(interpreter.declined))
             return outputs
@@ -114,7 +114,7 @@ class Program:
         return ConversionError(f"these equations have no plain TensorFlow form:\n{lines}{remedy}")
 
 
-def _simplified(jaxpr: core.Jaxpr) -> Graph:
+def simplified(jaxpr: core.Jaxpr) -> Graph:
     """The graph of a jaxpr that a rule calls."""
     graph = from_jaxpr(expanded(jaxpr))
     optimize(graph, MINIMAL)

@@ -1,5 +1,6 @@
 """`save`: trace, write beside the target, reload, compare with JAX, and only then publish."""
 
+import contextlib
 import dataclasses
 import functools
 import shutil
@@ -14,6 +15,7 @@ import tensorflow as tf
 from jax2tf._base.errors import ConversionError, ModelError, first_line
 from jax2tf._base.types import PyTree, StrPath
 from jax2tf._xla import Target
+from jax2tf.primitives.ir import profiles
 
 from .capture.garbage import release, without_full_collections
 from .capture.signature import EntryPoint, Signature, named_signatures
@@ -31,6 +33,8 @@ from .store.publishing.draft import Version, check_target, publishing
 from .store.requirements import has_xla_module, require_release
 from .verify.checks import Checked, Checks, XlaFormError
 from .verify.compare import Reduction
+from .verify.fault.explain import explaining_mismatches
+from .verify.fault.sides import PlainOps, Side, Xla
 from .verify.reference import Tolerance
 from .verify.rows import proof
 
@@ -149,7 +153,7 @@ def save(
         reduction = _PRECISIONS[precision]
         checks = Checks(functions, tolerance, store_examples, reduction, settings.batch_buckets)
         export = _Export(functions, settings, checks)
-        with publishing(path, version) as draft:
+        with publishing(path, version) as draft, _explaining_mismatches(settings):
             write_draft = functools.partial(export.write, draft.path)
             if backend == "fastest" and chosen == "auto":
                 decision = write_fastest(
@@ -213,6 +217,14 @@ def _backend(
     if settings.precision and chosen == "xla":
         raise ValueError(f"precision needs plain ops, but {reason}.")
     return chosen, reason
+
+
+def _explaining_mismatches(settings: SaveSettings) -> contextlib.AbstractContextManager[None]:
+    profile = profiles.PORTABLE if settings.backend == "tf" else profiles.EXECUTOR
+    side: Side = PlainOps(profile, settings.target)
+    if settings.backend == "xla":
+        side = Xla(settings.target)
+    return explaining_mismatches([side], "how the model was saved, or how TensorFlow runs it")
 
 
 def _why_rows_stay_apart(function: TracedSignature, buckets: Sequence[int]) -> str | None:

@@ -32,14 +32,15 @@ class ConversionError(Error, NotImplementedError):
     """The program holds something that the chosen back end cannot express.
 
     For example, a `jax.debug.print` in a SavedModel, or a primitive that has no plain ops with
-    `backend="tf"`. The message names the line of each such equation.
+    `backend="tf"`. The message names the line and the module path of each such equation.
     """
 
 
 class VerificationError(Error):
     """An exported model does not give JAX's values, or the two could not be compared.
 
-    The export publishes nothing, so its path still holds the previous model.
+    The message names the first equation at which the two part. The export publishes nothing, so
+    its path still holds the previous model.
     """
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from jax.extend import core
 
-from .._compat.jax.jaxprs import source_line
+from .._compat.jax.jaxprs import place
 from .errors import ConversionError
 
 # Primitives that only call a jaxpr, and the parameter that holds it. Derivatives are taken by JAX
@@ -72,7 +72,7 @@ def mentions_mesh(jaxpr: core.Jaxpr) -> bool:
 def refuse_callbacks(jaxpr: core.Jaxpr, destination: str) -> None:
     if eqn := first_callback(jaxpr):
         raise ConversionError(
-            f"{eqn.primitive.name} at {source_line(eqn)} calls back into Python, which "
+            f"{eqn.primitive.name} at {place(eqn)} calls back into Python, which "
             f"{destination} cannot do. Remove it, or return the value and use it in TensorFlow."
         )
 

@@ -13,7 +13,7 @@ from .._base.errors import ConversionError
 from .._base.jaxprs import CUSTOM_RULES, argument_specs, constants, equations
 from .._base.rerun import rerun
 from .._base.types import PyTree
-from .._compat.jax.jaxprs import source_line
+from .._compat.jax.jaxprs import place
 from .._compat.jax.primitives import discharge_refs
 
 
@@ -72,7 +72,7 @@ def _without_rules_on_state(jaxpr: core.Jaxpr) -> core.Jaxpr:
     @refusing.defjvp
     def refuse(*_: PyTree) -> NoReturn:
         raise ConversionError(
-            f"the function with a custom derivative at {source_line(culprit)} uses a jax.Ref or "
+            f"the function with a custom derivative at {place(culprit)} uses a jax.Ref or "
             "a TensorFlow variable itself, so its rule cannot be kept. Read the value outside of "
             "it, and pass that as an argument."
         )

@@ -13,7 +13,7 @@ from jax.extend import core
 from jax2tf._base.dtypes import tensor_spec, to_tf
 from jax2tf._base.sizes import Sizes
 from jax2tf._base.types import Tensors
-from jax2tf._compat.jax.jaxprs import source_line
+from jax2tf._compat.jax.jaxprs import module_path, place, source_line
 
 from ..ir import Graph, Node, Value, trace
 from ..ir.evaluate import bind
@@ -23,6 +23,8 @@ from .registry import apply_rule
 from .tensors import zeros
 
 type Fallback = Callable[[core.Jaxpr, Sequence[tf.Tensor], Sizes], Tensors]
+
+_MAX_PATHS = 3
 
 
 class Interpreter:
@@ -41,10 +43,19 @@ class Interpreter:
         self._target = target
         self._sizes = sizes
         self._to_graph = to_graph
-        self.declined: list[str] = []
+        # The module paths of the declined equations, by their primitive and line, and the reason.
+        self._declined = collections.defaultdict[tuple[str, str], dict[str, None]](dict)
         self._fallback = fallback
         # The user's equations whose rules are running; errors name the outermost.
         self._callers: list[Node] = []
+
+    @property
+    def declined(self) -> list[str]:
+        """A line for each equation. Those that differ only in their module share one."""
+        return [
+            f"{source}{_in_modules(list(filter(None, paths)))}: {reason}"
+            for (source, reason), paths in self._declined.items()
+        ]
 
     def run(
         self, graph: Graph, outer: MutableMapping[Value, tf.Tensor], *args: tf.Tensor
@@ -83,13 +94,19 @@ class Interpreter:
             return apply_rule(node.op, ctx, operands, node.params)
         except Declined as reason:
             origin = [*callers, node][0].site.equations
-            self.declined.append(f"{origin[0].primitive.name} at {source_line(*origin)}: {reason}")
+            source = f"{origin[0].primitive.name} at {source_line(*origin)}"
+            self._declined[source, str(reason)][module_path(*origin)] = None
             if self._fallback is None:  # go on, so that one error can list every such equation
                 return [zeros(ctx, aval) for aval in ctx.out_avals]
             jaxpr, _ = trace(functools.partial(bind, node), ctx.in_avals)
             return self._fallback(jaxpr, operands, self._sizes)
         finally:
             self._callers = callers
+
+
+def _in_modules(paths: Sequence[str]) -> str:
+    more = f" and {len(paths) - _MAX_PATHS} more" if len(paths) > _MAX_PATHS else ""
+    return f" (in {', '.join(paths[:_MAX_PATHS])}{more})" if paths else ""
 
 
 def _constant(value: Value) -> tf.Tensor:
@@ -105,7 +122,7 @@ def _typed(result: object, value: Value, node: Node) -> tf.Tensor:
     tensor = tf.convert_to_tensor(result, dtype_hint=spec.dtype)
     if not spec.is_compatible_with(tensor):
         raise TypeError(
-            f"the rule for {node.op} at {source_line(*node.site.equations)} returned "
+            f"the rule for {node.op} at {place(*node.site.equations)} returned "
             f"{tensor.dtype.name}{tensor.shape}, but JAX expects {spec.dtype.name}{spec.shape}"
         )
     if not tensor.shape.is_fully_defined():

@@ -23,6 +23,8 @@ from ..store.inspect import fact_lines, readable_size, tensor_lines
 from ..store.publishing.draft import publishing_file
 from ..store.tensors import Tensor
 from ..verify.compare import Reduction
+from ..verify.fault.explain import explaining_mismatches
+from ..verify.fault.sides import sides_of_runtime
 from ..verify.reference import Reference, Tolerance
 
 _MAX_LINE = 80
@@ -101,9 +103,11 @@ def publishing_model(
             check_portable(function, runtime, holds_state=holds_state)
         begin_stage("Running the examples in JAX")
         reference = Reference(functions, tolerance)
+        sides = sides_of_runtime(runtime)
         begin_stage(f"Converting to {runtime}")
         try:
-            yield ModelFile(Path(path), draft, runtime, functions, reference)
+            with explaining_mismatches(sides, f"{runtime}'s converter or runtime"):
+                yield ModelFile(Path(path), draft, runtime, functions, reference)
         except EngineError as error:
             raise ConversionError(f"{runtime}'s runtime cannot run the model: {error}") from None
         begin_stage("Publishing")

@@ -25,6 +25,7 @@ from ..store.records import Case
 from ..store.tensors import to_array
 from . import compare, examples, hidden_nan, rounding
 from .deadline import Deadline
+from .fault.mismatch import Mismatch, Suspect
 from .precision import RANDOM, output_tolerances
 
 type Request = tuple[TracedSignature, NamedArrays]
@@ -86,21 +87,57 @@ class Reference:
         `reduction`, it is wrong only if it is ruined.
         """
         cases, warnings = self.cases(), self._warnings()
-        answers = [engine(case.signature, case.inputs) for case in cases]
+        answers = []
+        for index, case in enumerate(cases):
+            with self._suspecting([index], cases, None):
+                answers.append(engine(case.signature, case.inputs))
         if reduction:
-            return Passed(cases, compare.check_reduced(cases, answers, reduction), warnings)
+            with self._suspecting(range(len(cases)), self.cases(), None, reduction):
+                return Passed(cases, compare.check_reduced(cases, answers, reduction), warnings)
         errors = []
         for index, (case, outputs) in enumerate(zip(cases, answers, strict=True)):
-            names = [name for name in compare.differing(case, outputs) if name not in case.slack]
+            with self._suspecting([index], cases, None):
+                names = [n for n in compare.differing(case, outputs) if n not in case.slack]
             for runs in range(1, _MAX_NUDGED_RUNS + 1):
                 if set(names).isdisjoint(compare.differing(case, outputs)):
                     break
                 if len(self._nudged) < runs:
                     self._nudged.append(self._answers(np.random.default_rng(runs)))
                 case.slack |= compare.noise_slack(case, names, [r[index] for r in self._nudged])
-            errors.append(compare.check(case, outputs, advice))
+            with self._suspecting([index], cases, outputs):
+                errors.append(compare.check(case, outputs, advice))
             warnings += [sensitive_warning(case.signature, name) for name in names]
         return Passed(cases, errors, list(dict.fromkeys(warnings)))
+
+    @contextlib.contextmanager
+    def _suspecting(
+        self,
+        failed: Sequence[int],
+        cases: Sequence[Case],
+        outputs: NamedArrays | None,
+        reduction: compare.Reduction | None = None,
+    ) -> Iterator[None]:
+        """An error in the block gets what the search for its cause needs."""
+
+        def suspects() -> list[Suspect]:
+            found, state = [], dict[Hashable, np.ndarray]()
+            has_state = any(function.is_stateful for function in self._functions)
+            with self._running():
+                for index in range(failed[-1] + 1) if has_state else failed:
+                    (function, inputs), case = self._requests[index], cases[index]
+                    args = _arguments(function.traced, self._operands(function, inputs), state)
+                    if function.is_stateful and index < failed[-1]:
+                        found.append(Suspect(function, args, case, []))
+                        self._answer(function, inputs, state, None)
+                    if index in failed:
+                        names = compare.differing(case, outputs)[:1] if outputs else case.expected
+                        found.append(Suspect(function, args, case, list(names)))
+            return found
+
+        try:
+            yield
+        except VerificationError as error:
+            raise Mismatch.of(error, suspects, reduction is not None) from error.__cause__
 
     def _warnings(self) -> list[str]:
         """What these requests cannot show."""

@@ -56,6 +56,20 @@ def source_line(*nested: core.JaxprEqn) -> str:
     return f"{frame.file_name}:{frame.start_line}" if frame else "an unknown line"
 
 
+def module_path(*nested: core.JaxprEqn) -> str:
+    """The named scopes around an equation, such as "Encoder/Dense_0", as Flax and Haiku make."""
+    stacks = (eqn.source_info.name_stack.stack for eqn in reversed(nested))
+    return "/".join(
+        s.name for stack in stacks for s in stack if isinstance(s, source_info_util.Scope)
+    )
+
+
+def place(*nested: core.JaxprEqn) -> str:
+    """An equation's source line, and its module path, since all blocks of a model share a line."""
+    path = module_path(*nested)
+    return source_line(*nested) + (f" (in {path})" if path else "")
+
+
 @contextlib.contextmanager
 def like_equation(eqn: core.JaxprEqn, *, unsharded: bool) -> Iterator[None]:
     """Gives new equations this one's source line, name scopes and settings, such as its mesh."""
