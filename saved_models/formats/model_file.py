@@ -24,8 +24,8 @@ from ..store.publishing.draft import publishing_file
 from ..store.tensors import Tensor
 from ..verify.compare import Reduction
 from ..verify.fault.explain import explaining_mismatches
-from ..verify.fault.sides import sides_of_runtime
 from ..verify.reference import Reference, Tolerance
+from .trials import SIDES
 
 _MAX_LINE = 80
 
@@ -103,7 +103,7 @@ def publishing_model(
             check_portable(function, runtime, holds_state=holds_state)
         begin_stage("Running the examples in JAX")
         reference = Reference(functions, tolerance)
-        sides = sides_of_runtime(runtime)
+        sides = SIDES.get(runtime, [])
         begin_stage(f"Converting to {runtime}")
         try:
             with explaining_mismatches(sides, f"{runtime}'s converter or runtime"):

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import NoReturn
 
 from jax2tf._base.errors import ConversionError
-from jax2tf._compat.jax.jaxprs import source_line
+from jax2tf._compat.jax.jaxprs import place
 from jax2tf.primitives.ir import Graph
 
 _MAX_LINES = 10
@@ -24,7 +24,7 @@ class Sources:
         """The equations behind the ops that a text names, by each name's innermost number."""
         numbers = map(int, re.findall(r"eqn(\d+)(?![^\s;]*eqn\d)", text))
         sites = [self._sites[number] for number in numbers if number < len(self._sites)]
-        return list(dict.fromkeys(f"{s[0].primitive.name} at {source_line(*s)}" for s in sites))
+        return list(dict.fromkeys(f"{s[0].primitive.name} at {place(*s)}" for s in sites))
 
     def refuse(
         self, names_by_cause: Mapping[str, str], advice: str = "Write them with other operations."

@@ -17,6 +17,7 @@ from jax.interpreters import batching, mlir
 import jax2tf
 from jax2tf.primitives.rules import RULES
 from jax2tf.saved_models.runtime.litert import LiteRtEngine
+from jax2tf.saved_models.runtime.onnx import OnnxEngine
 from jax2tf.saved_models.verify.fault import explain, search
 from tests.support.saving import ROWS, floats
 
@@ -173,15 +174,18 @@ def test_a_wrong_rule_in_a_tflite_file(failure):
 
 
 @pytest.mark.slow
-def test_a_wrong_kernel_in_litert(failure, monkeypatch):
-    def answer(engine, signature, inputs, timeout=None):
-        outputs = right(engine, signature, inputs)
-        return {name: np.where(y > 1000, 2 * y, y) for name, y in outputs.items()}
+@pytest.mark.parametrize(
+    ("engine", "save", "runtime"),
+    [(LiteRtEngine, jax2tf.save_tflite, "TFLite"), (OnnxEngine, jax2tf.save_onnx, "ONNX")],
+)
+def test_a_wrong_kernel_in_another_runtime(failure, monkeypatch, engine, save, runtime):
+    def answer(*request):
+        return {name: np.where(y > 1000, 2 * y, y) for name, y in right(*request).items()}
 
-    right = LiteRtEngine.__call__
-    monkeypatch.setattr(LiteRtEngine, "__call__", answer)
-    text = failure(lambda x: jnp.exp(jnp.tanh(x) + 9), save=jax2tf.save_tflite)
-    assert re.search(r"first part at exp at .* TFLite's converter or LiteRT's kernel", text)
+    right = engine.__call__
+    monkeypatch.setattr(engine, "__call__", answer)
+    text = failure(lambda x: jnp.exp(jnp.tanh(x) + 9) / 2, ROWS, save)
+    assert re.search(f"first part at exp at .* {runtime}'s converter or runtime", text)
 
 
 @pytest.mark.parametrize("backend", ["tf", "xla"])

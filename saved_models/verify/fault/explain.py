@@ -89,7 +89,7 @@ class _Inquiry:
         text = f"The fault is in {self._otherwise}."
         if self._sides:
             form = "its plain ops give" if isinstance(self._sides[0], PlainOps) else "XLA gives"
-            text = f"Run apart from the saved model, {form} JAX's values. {text}"
+            text = f"Run apart from the written model, {form} JAX's values. {text}"
         yield Finding(text)
 
 

@@ -11,7 +11,6 @@ from jax.extend import core
 from jax2tf._base.dtypes import tensor_spec
 from jax2tf._base.sizes import Sizes
 from jax2tf._base.types import Tensors
-from jax2tf._compat.tensorflow.lite import keep_infinities
 from jax2tf._xla import Target, call_region
 from jax2tf.primitives.emit.interpreter import Interpreter
 from jax2tf.primitives.ir import Graph, profiles
@@ -20,11 +19,12 @@ from jax2tf.primitives.passes.pipelines import PIPELINES, Pass
 from jax2tf.primitives.passes.weights.precompute import fold_weights
 from jax2tf.primitives.program import simplified
 
-from ...runtime.litert import LiteRtEngine
+from ...runtime.engine import Engine
 from ...store.folder import DEFAULT_SIGNATURE
 from ...store.tensors import to_array
 from .pieces import Known, Run
 
+type Concrete = tf.types.experimental.ConcreteFunction
 type Emit = Callable[[Sequence[tf.Tensor], Sizes], Tensors]
 
 _FOLD = Pass("compute what depends on weights alone", lambda graph: None)
@@ -99,51 +99,56 @@ class Xla:
         return _in_tensorflow(_traced(emit, piece, known), known)
 
 
-class LiteRt:
-    name = "TFLite's converter or LiteRT's kernel, since TensorFlow runs the same ops correctly"
+@dataclasses.dataclass(frozen=True)
+class Converted:
+    """The plain ops of a profile, through the converter of its runtime.
+
+    Attributes:
+      load: takes a function, and the names of its inputs and of its outputs.
+    """
+
+    profile: profiles.Profile
+    load: Callable[[Concrete, list[str], list[str]], Engine]
+
+    @property
+    def name(self) -> str:
+        return f"{self.profile.runtime}'s converter or runtime; TensorFlow runs the same ops right"
 
     def compile(self, piece: Graph, known: Known) -> Run:
-        concrete = _traced(PlainOps(profiles.LITE).emitter(piece, known), piece, known)
-        converter = tf.lite.TFLiteConverter.from_concrete_functions([concrete], tf.Module())
-        converter.allow_custom_ops = True  # or else a refusal prints pages of MLIR
-        keep_infinities(converter)
-        engine = LiteRtEngine(converter.convert())
+        concrete = _traced(PlainOps(self.profile).emitter(piece, known), piece, known)
+        inputs, outputs = _names("x", len(piece.inputs) + 1), _names("y", len(piece.outputs))
+        engine = self.load(concrete, inputs, outputs)
 
         def run(arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
-            inputs = {f"x{i}": array for i, array in enumerate([_sizes(known), *arrays])}
-            outputs = engine(DEFAULT_SIGNATURE, inputs)
-            return [outputs[f"y{index}"] for index in range(len(outputs))]
+            results = engine(DEFAULT_SIGNATURE, dict(zip(inputs, [_sizes(known), *arrays])))
+            return [results[name] for name in outputs]
 
         return run
 
 
-def sides_of_runtime(runtime: str) -> list[Side]:
-    """The stages of a file for this runtime that can be tried apart, in their order."""
-    sides: list[Side] = [PlainOps(profile) for profile in PIPELINES if profile.runtime == runtime]
-    if runtime == profiles.LITE.runtime:
-        sides.append(LiteRt())
-    return sides
+def _names(letter: str, count: int) -> list[str]:
+    return [f"{letter}{index:06}" for index in range(count)]  # TensorFlow sorts them
 
 
-def _traced(emit: Emit, piece: Graph, known: Known) -> tf.types.experimental.ConcreteFunction:
+def _traced(emit: Emit, piece: Graph, known: Known) -> Concrete:
     """The piece with its open sizes still open, since rules take other paths for those."""
 
     def call(sizes: tf.Tensor, *args: tf.Tensor) -> dict[str, tf.Tensor]:
         results = emit(args, Sizes({name: sizes[i] for i, name in enumerate(known.sizes)}))
-        return {f"y{index}": result for index, result in enumerate(results)}
+        return dict(zip(_names("y", len(results)), results))
 
     specs = [
         tf.TensorSpec(_sizes(known).shape, tf.int32),
         *(tensor_spec(v.aval) for v in piece.inputs),
     ]
-    named = [tf.TensorSpec.from_spec(spec, f"x{index}") for index, spec in enumerate(specs)]
+    named = map(tf.TensorSpec.from_spec, specs, _names("x", len(specs)))
     return tf.function(call, autograph=False).get_concrete_function(*named)
 
 
-def _in_tensorflow(concrete: tf.types.experimental.ConcreteFunction, known: Known) -> Run:
+def _in_tensorflow(concrete: Concrete, known: Known) -> Run:
     def run(arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
         outputs = concrete(*map(tf.constant, [_sizes(known), *arrays]))
-        return [to_array(outputs[f"y{index}"]) for index in range(len(outputs))]
+        return [to_array(outputs[name]) for name in sorted(outputs)]
 
     return run
 
