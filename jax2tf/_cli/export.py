@@ -1,27 +1,40 @@
-"""Write a JAX function as a SavedModel, and check it against JAX.
+"""Write a JAX function as a model, and check it against JAX.
 
 SOURCE is a serialized jax.export file, or a reference: module:attribute or file.py:attribute.
 The attribute is a function, a module of Flax or Equinox, a jax2tf.Signature or a dict of them.
+A PATH that ends in .tflite, .onnx or .vmfb gets a file of that format, and any other a SavedModel.
 
-  jax2tf export model.py:apply models/classifier --params=model.py:params \\
+  jax2tf export model.py:apply models/classifier --params=weights.safetensors \\
       --input='image=float32[batch,224,224,3]' --version=next
 """
 
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from absl import flags as absl
 
 import jax2tf
 
+from .._base.errors import Error
 from . import references
 from .errors import UsageError, check_target, running_users_code
 
 ARGUMENTS = ("SOURCE", "PATH")
 
+# The function that writes each format.
+_SAVERS = {".tflite": "save_tflite", ".onnx": "save_onnx", ".vmfb": "save_iree"}
+_VALUES = {
+    "params": "The weights, which are passed as the first argument: an Orbax folder, a "
+    ".safetensors or .npz file, or a reference to them or to a function that loads them.",
+    "params_key": "The part of the weights to use, such as state/params.",
+    "examples": "Requests to verify the model on: an .npz file with an array for each input, or a "
+    "reference to argument tuples or to a function that loads them.",
+}
 _REFERENCES = {
-    "params": "A reference to weights, which are passed as the first argument.",
-    "examples": "A reference to argument tuples, to verify the model on.",
     "preprocess": "A reference to a TensorFlow function that runs first.",
     "postprocess": "A reference to a TensorFlow function that runs last.",
 }
@@ -36,6 +49,20 @@ _PLAIN = (
     ),
     partial(
         absl.DEFINE_enum, "precision", None, ["bfloat16", "int8"], "Trades accuracy for speed."
+    ),
+    partial(
+        absl.DEFINE_enum,
+        "quantize",
+        None,
+        ["float16", "dynamic", "int8", "int16x8"],
+        "For a .tflite file: float16, dynamic, or with --examples, int8 or int16x8.",
+    ),
+    partial(
+        absl.DEFINE_enum,
+        "cpu",
+        None,
+        ["generic", "host"],
+        "For a .vmfb file: generic, or host for code that needs this CPU's instructions.",
     ),
     partial(
         absl.DEFINE_string,
@@ -90,6 +117,13 @@ FLAGS = (
         "Once for each argument: [NAME=]DTYPE[SIZES], where a size is a number, a name or None; "
         "or a reference to a pytree of tf.TensorSpec.",
     ),
+    *(partial(absl.DEFINE_string, name, None, text) for name, text in _VALUES.items()),
+    partial(
+        absl.DEFINE_string,
+        "params_separator",
+        "/",
+        "Where the names in a .safetensors or .npz file nest into dicts. Empty keeps them flat.",
+    ),
     *(partial(absl.DEFINE_string, name, None, text) for name, text in _REFERENCES.items()),
     partial(
         absl.DEFINE_string,
@@ -116,22 +150,66 @@ def run(flags: absl.FlagValues, source: str, path: str) -> None:
         options["version"] = _number("version", flags.version)
     if flags.batch_buckets:
         options["batch_buckets"] = [_number("batch_buckets", size) for size in flags.batch_buckets]
+    for name in ("params_key", "params_separator"):
+        if flags[name].present and not flags.params:
+            raise UsageError(f"--{name} needs --params.")
     from . import input_specs
 
     with running_users_code():
-        if flags.input:
-            options["inputs"], named_shapes = input_specs.parse(flags.input)
-            if any(named_shapes) and not flags.preprocess:
-                options.setdefault("polymorphic_shapes", named_shapes)
+        inputs, named_shapes = input_specs.parse(flags.input or [])
+        if any(named_shapes) and not flags.preprocess:
+            options.setdefault("polymorphic_shapes", named_shapes)
         function = references.load_source(source)
-        for name in _REFERENCES:
-            if reference := flags[name].value:
-                options[name] = references.resolve(reference)
-        if callable(function) and not flags.input:
+        options |= {name: flags[name].value for name in _REFERENCES if flags[name].value}
+        save = _saver(path, function, options)
+        if callable(function) and not inputs:
             raise UsageError(f"give one --input for each argument of {source}.")
+        if callable(function) and flags.quantize in ("int8", "int16x8") and not flags.examples:
+            raise UsageError(f"--quantize={flags.quantize} takes its ranges from --examples.")
         check_target(flags.min_tf_version, flags.platforms)
-        report = jax2tf.save(path, function, **options)
-    print(report)
+        options["inputs"] = inputs or None
+        options |= {
+            name: references.resolve(options[name]) for name in _REFERENCES if name in options
+        }
+        # These import JAX, whose environment variables the user's file may have set by now.
+        from .stored import examples, files, params
+
+        hint = ""
+        if flags.params:
+            weights = params.load(flags.params, flags.params_separator, flags.params_key)
+            options["params"], hint = weights
+        if flags.examples and (file := files.as_path("examples", flags.examples)):
+            function, options["examples"] = examples.with_examples(file, function, options)
+        elif flags.examples:
+            options["examples"] = params.loaded(flags.examples)
+    with _hinting(hint), running_users_code():
+        print(save(path, function, **options))
+
+
+def _saver(path: str, function: Any, options: Mapping[str, Any]) -> Callable[..., Any]:
+    """The function that writes the format of `path`, if that takes all of these."""
+    suffix = Path(path).suffix.lower()
+    save = getattr(jax2tf, _SAVERS.get(suffix, "save"))
+    kind = f"a {suffix} file" if suffix in _SAVERS else "a SavedModel"
+    for name in options:
+        if name not in inspect.signature(save).parameters:
+            owner = {"quantize": "a .tflite file", "cpu": "a .vmfb file"}.get(name, "a SavedModel")
+            raise UsageError(f"--{name} is for {owner}, but {path} is {kind}.")
+    has_signatures = not callable(function) and isinstance(function, Mapping | jax2tf.Signature)
+    if has_signatures and suffix in (".onnx", ".vmfb"):
+        raise UsageError(f"{kind} holds no signatures. Name one function, and give its --input.")
+    return save
+
+
+@contextlib.contextmanager
+def _hinting(hint: str) -> Iterator[None]:
+    """Adds `hint` to what the user's code raises, which `running_users_code` has wrapped."""
+    try:
+        yield
+    except Error as error:
+        if not hint or type(error) is not Error:
+            raise
+        raise Error(f"{error}\n{hint}") from error.__cause__
 
 
 def _number(flag: str, text: str) -> int:

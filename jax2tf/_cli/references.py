@@ -14,7 +14,7 @@ from .errors import UsageError
 
 def load_source(source: str) -> Any:
     """What `export` is to export: a `jax.export.Exported` from a file, or a named object."""
-    path = Path(source)
+    path = Path(os.path.expanduser(source))
     if path.suffix == ".py" or (":" in source and not path.is_file()):
         return resolve(source)
     if not path.is_file():
@@ -35,7 +35,10 @@ def resolve(reference: str) -> Any:
     place, _, attribute = reference.rpartition(":")
     if not (place and attribute):
         raise UsageError(f"{reference!r} should be module:attribute or file.py:attribute.")
-    module = _import_file(Path(place)) if place.endswith(".py") else _import(place, os.getcwd())
+    if place.endswith(".py"):
+        module = _import_file(Path(os.path.expanduser(place)))
+    else:
+        module = _import(place, os.getcwd())
     try:
         return operator.attrgetter(attribute)(module)
     except AttributeError:

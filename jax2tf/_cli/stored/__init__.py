@@ -1,0 +1,1 @@
+"""Reading the weights and examples that `export` is given as files. Nothing is ever unpickled."""
