@@ -31,8 +31,8 @@ from .store.metadata import Metadata, SignatureMetadata, write_metadata
 from .store.publishing import user_files
 from .store.publishing.draft import Version, check_target, publishing
 from .store.requirements import has_xla_module, require_release
+from .verify.accuracy import Reduction
 from .verify.checks import Checked, Checks, XlaFormError
-from .verify.compare import Reduction
 from .verify.fault.explain import explaining_mismatches
 from .verify.fault.sides import PlainOps, Side, Xla
 from .verify.reference import Tolerance

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import textwrap
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,7 +22,7 @@ from ..store.folder import DEFAULT_SIGNATURE
 from ..store.inspect import fact_lines, readable_size, tensor_lines
 from ..store.publishing.draft import publishing_file
 from ..store.tensors import Tensor
-from ..verify.compare import Reduction
+from ..verify.accuracy import LayerError, Reduction
 from ..verify.fault.explain import explaining_mismatches
 from ..verify.reference import Reference, Tolerance
 from .trials import SIDES
@@ -46,6 +46,11 @@ class FileReport:
       state: the names of the arrays that calls change.
       size: the file's bytes.
       largest_error: the largest absolute difference from JAX in a float output of the examples.
+      relative_error: with `quantize`, mean |got - want| / mean |want| of the worst float output.
+      changed_labels: with `quantize`, the share of an integer or boolean output that changed. If
+        the model has none, it is the share of rows that have another largest element.
+      worst_layers: the layers that lose most in 8 bits, each with its `layer`, `error` and how it
+        is `stored`.
       ops: how often each TFLite op occurs.
     """
 
@@ -59,6 +64,9 @@ class FileReport:
     largest_error: float
     warnings: list[str]
     quantize: str | None = None
+    relative_error: float | None = None
+    changed_labels: float | None = None
+    worst_layers: Sequence[LayerError] = ()
     ops: Mapping[str, int] = dataclasses.field(default_factory=dict)
 
     def __str__(self) -> str:
@@ -68,6 +76,9 @@ class FileReport:
             "Ops": ", ".join(f"{count} {name}" for name, count in self.ops.items()),
             "State": textwrap.shorten(", ".join(self.state), _MAX_LINE, placeholder=" ..."),
             "Largest error": f"{self.largest_error:.2g} against JAX{quantized}",
+            "Mean error": _percent(self.relative_error, "of the outputs' size"),
+            "Labels": _percent(self.changed_labels, "changed"),
+            "Worst layers": f"\n{'':17}".join(map(str, self.worst_layers)),
         }
         return "\n".join(
             [
@@ -148,6 +159,8 @@ class ModelFile:
             state=list({p.key: p.name for p in written}.values()),
             size=len(content),
             largest_error=max(passed.errors),
+            relative_error=passed.accuracy.relative_error,
+            changed_labels=passed.accuracy.changed_labels,
             warnings=self.warnings,
         )
 
@@ -155,6 +168,10 @@ class ModelFile:
 def _tensors(function: TracedSignature) -> SignatureTensors:
     results = dict(zip(function.outputs, jax.tree.leaves(function.results)))
     return SignatureTensors(_described(function.inputs), _described(results))
+
+
+def _percent(share: float | None, text: str) -> str:
+    return "" if share is None else f"{share:.2%} {text}"
 
 
 def _described(specs: Mapping[str, tf.TensorSpec]) -> dict[str, Tensor]:

@@ -17,7 +17,8 @@ from ..store.folder import DRY_RUN_PREFIX
 from ..store.metadata import XlaFormMetadata
 from ..store.records import Case
 from . import examples
-from .compare import Reduction, differing, never_compared
+from .accuracy import Reduction
+from .compare import differing, never_compared
 from .deadline import Deadline
 from .reference import Passed, Reference, Request, Tolerance
 from .replay import OnTrial, loaded

@@ -1,8 +1,6 @@
 """Deciding whether a model's outputs are JAX's. Needs no JAX."""
 
-import math
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -17,16 +15,6 @@ from ..store.records import Case
 TOLERANCES = {"float64": 1e-8, "float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
 # An element may be off by this many times what nudging the operands did to JAX's own value.
 _NOISE_MARGIN = 16
-# A lower precision ruins an output that is no float if it changes this share of the values.
-_RUINOUS_CHANGES = 0.5
-
-
-class Reduction(NamedTuple):
-    """A lower precision that the user asked for."""
-
-    argument: str  # as the user wrote it
-    advice: str  # what to try if it ruins the model
-    ruinous_error: float  # the mean relative error from which it does
 
 
 def never_compared(cases: Iterable[Case]) -> list[tuple[str, str]]:
@@ -96,11 +84,11 @@ def differing(case: Case, outputs: NamedArrays) -> list[str]:
 def check(case: Case, outputs: NamedArrays, advice: str = "") -> float:
     """Returns the largest absolute error of the float outputs, or raises if an output is wrong."""
     for name in differing(case, outputs):
-        _check_output(case, name, outputs[name], advice)
+        check_output(case, name, outputs[name], advice)
     return largest_error(case, outputs)
 
 
-def _check_output(case: Case, name: str, got: np.ndarray, advice: str) -> None:
+def check_output(case: Case, name: str, got: np.ndarray, advice: str) -> None:
     want, wrong = case.expected[name], wrong_elements(case, name, got)
     if wrong.any():
         worst = np.unravel_index(np.argmax(np.where(wrong, distance(got, want), -1)), wrong.shape)
@@ -109,47 +97,6 @@ def _check_output(case: Case, name: str, got: np.ndarray, advice: str) -> None:
             f"at {list(map(int, worst))} it is {got[worst]!s:.80}, where JAX gives "
             f"{want[worst]!s:.80}. {advice}".rstrip()
         )
-
-
-def check_reduced(
-    cases: Sequence[Case],
-    answers: Sequence[NamedArrays],
-    reduction: Reduction,
-) -> list[float]:
-    """The largest error of each answer of a model in a lower precision. Raises if it is ruined.
-
-    The cases get the slack to pass again on a machine that rounds differently.
-    """
-    shares: dict[tuple[str, str, bool], list[np.ndarray]] = {}
-    for case, outputs in zip(cases, answers, strict=True):
-        differing(case, outputs)
-        for name, want in case.expected.items():
-            if name in case.slack:  # it is random, or the user has set its tolerance
-                _check_output(case, name, outputs[name], reduction.advice)
-                continue
-            error = distance(outputs[name], want)
-            is_float = is_inexact(want.dtype)
-            if is_float:
-                case.slack[name] = np.asarray(4 * error.max(initial=0))
-                error = error / (magnitudes(want) + _typical(magnitudes(want)))
-            else:
-                case.changes[name] = _allowed_changes(int(error.sum()), error.size)
-            shares.setdefault((case.signature, name, is_float), []).append(error)
-    for (signature, name, is_float), errors in shares.items():
-        share = sum(error.sum() for error in errors) / max(sum(e.size for e in errors), 1)
-        if share > (reduction.ruinous_error if is_float else _RUINOUS_CHANGES):
-            damage = f"is off by {share:.0%} on average" if is_float else f"has {share:.0%} changed"
-            raise VerificationError(
-                f"{reduction.argument} ruins this model: output '{name}' of signature "
-                f"'{signature}' {damage}. {reduction.advice}"
-            )
-    return list(map(largest_error, cases, answers))
-
-
-def _allowed_changes(changed: int, size: int) -> int:
-    """Another machine decides other near ties, but about as few."""
-    expected = 2 * changed + math.ceil(size / 100)
-    return max(changed, min(expected, int(_RUINOUS_CHANGES * size)))
 
 
 def largest_error(case: Case, outputs: NamedArrays) -> float:

@@ -24,6 +24,7 @@ from ..store.metadata import sensitive_warning
 from ..store.records import Case
 from ..store.tensors import to_array
 from . import compare, examples, hidden_nan, rounding
+from .accuracy import Accuracy, Reduction, check_reduced
 from .deadline import Deadline
 from .fault.mismatch import Mismatch, Suspect
 from .precision import RANDOM, output_tolerances
@@ -40,6 +41,7 @@ class Passed(NamedTuple):
     cases: list[Case]
     errors: list[float]
     warnings: list[str]
+    accuracy: Accuracy = Accuracy()  # of a lower precision
 
 
 class _Program(NamedTuple):
@@ -78,9 +80,7 @@ class Reference:
         other._run(requests)
         return other
 
-    def check(
-        self, engine: Engine, advice: str = "", reduction: compare.Reduction | None = None
-    ) -> Passed:
+    def check(self, engine: Engine, advice: str = "", reduction: Reduction | None = None) -> Passed:
         """Raises VerificationError if the engine gives a wrong answer to one of the requests.
 
         An output gets slack only where JAX's own value is as sensitive to rounding. With a
@@ -93,7 +93,9 @@ class Reference:
                 answers.append(engine(case.signature, case.inputs))
         if reduction:
             with self._suspecting(range(len(cases)), self.cases(), None, reduction):
-                return Passed(cases, compare.check_reduced(cases, answers, reduction), warnings)
+                accuracy = check_reduced(cases, answers, reduction)
+            largest = list(map(compare.largest_error, cases, answers))
+            return Passed(cases, largest, warnings, accuracy)
         errors = []
         for index, (case, outputs) in enumerate(zip(cases, answers, strict=True)):
             with self._suspecting([index], cases, None):
@@ -115,7 +117,7 @@ class Reference:
         failed: Sequence[int],
         cases: Sequence[Case],
         outputs: NamedArrays | None,
-        reduction: compare.Reduction | None = None,
+        reduction: Reduction | None = None,
     ) -> Iterator[None]:
         """An error in the block gets what the search for its cause needs."""
 

@@ -4,7 +4,6 @@ import collections
 import dataclasses
 import re
 import tempfile
-from collections.abc import Callable
 
 import tensorflow as tf
 
@@ -15,7 +14,7 @@ from jax2tf.primitives.ir import Graph
 from ...runtime.engine import EngineError
 from ...runtime.litert import LiteRtEngine
 from ...store.folder import brief
-from ...verify.compare import Reduction
+from ...verify.accuracy import Reduction
 from ..model_file import FileReport, ModelFile
 from ..sources import Sources
 from .linking.link import link
@@ -32,7 +31,7 @@ class Conversion:
         self._state = state_variables(file.functions)
         self._programs, self._unfrozen = shared_programs(file.functions, self._state)
         nodes = [node for program in self._programs for node in program.graph.nodes]
-        self._sources = Sources(Graph([], nodes, []), "TFLite")
+        self.sources = Sources(Graph([], nodes, []), "TFLite")
 
     def write(self, content: bytes, reduction: Reduction | None = None) -> FileReport:
         operators = list(read_operators(content))
@@ -41,21 +40,21 @@ class Conversion:
             if op.is_custom:
                 missing[f"TFLite has no builtin {op.name} for these types"] += self._names(op)
         if missing:
-            self._sources.refuse(missing)
+            self.sources.refuse(missing)
         try:
             report = self._file.write(content, LiteRtEngine, reduction)
         except EngineError as error:
             failed = re.findall(r"Node number (\d+) \((\w+)\)", str(error.__cause__))[:1]
             names = [self._names(op) for op in operators if (str(op.index), op.name) in failed]
             cause = str(error).partition("Node number")[0] or error
-            self._sources.refuse({f"LiteRT fails: {cause}": "".join(names)})
+            self.sources.refuse({f"LiteRT fails: {cause}": "".join(names)})
         return dataclasses.replace(report, ops=count_operators(content))
 
-    def convert(self, configure: Callable[[tf.lite.TFLiteConverter], None] | None = None) -> bytes:
+    def convert(self) -> bytes:
         self._functions, ports = {}, {}
         for function, program in zip(self._file.functions, self._programs):
             self._functions[function.name], ports[function.name] = pure_function(
-                function, program, self._unfrozen, self._state, not configure
+                function, program, self._unfrozen, self._state
             )
         try:
             with tempfile.TemporaryDirectory() as folder:
@@ -64,17 +63,17 @@ class Conversion:
                 converter = tf.lite.TFLiteConverter.from_saved_model(folder, list(self._functions))
                 # An op without a builtin then comes back by name, not as pages of MLIR on stderr.
                 converter.allow_custom_ops = True
-                (configure or keep_infinities)(converter)
+                keep_infinities(converter)
                 content = converter.convert()
         except (ConverterError, RuntimeError, ValueError) as error:
             cause = re.search(r"error: (.*)", str(error))
             names = str(getattr(error, "errors", "")) + str(error)
-            self._sources.refuse({cause[1] if cause else brief(error): names})
+            self.sources.refuse({cause[1] if cause else brief(error): names})
         return link(content, ports, list(self._state.values()))
 
     def _names(self, op: Operator) -> str:
         """The TensorFlow ops behind `op`. A model's output loses its name, but not its type."""
-        if self._sources.named_in(op.output):
+        if self.sources.named_in(op.output):
             return f"{op.output} "
         plain = op.name.replace("_", "").lower()
         ops = (op for function in self._functions.values() for op in walk(function.graph))

@@ -34,7 +34,6 @@ def pure_function(
     program: Program,
     unfrozen: Collection[Hashable],
     state: Mapping[Hashable, Variable],
-    hides: bool = True,
 ) -> tuple[Concrete, Ports]:
     traced, ports = function.traced, Ports()
     prefix = "hidden_"
@@ -48,7 +47,7 @@ def pure_function(
             ports.reads[name] = state[weight.key]
             shape = state[weight.key].initial.shape
             specs.append(tf.TensorSpec(shape, to_tf(weight.value.dtype), name))
-        elif hides and is_large(weight.value):
+        elif is_large(weight.value):
             ports.weights[name] = weight
             specs.append(tf.TensorSpec(weight.value.shape, to_tf(weight.value.dtype), name))
 

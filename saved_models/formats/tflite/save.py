@@ -36,8 +36,9 @@ def save_tflite(
         signature "reset", which restores the initial state, unless one of these has that name.
       inputs: a pytree of `tf.TensorSpec`s for each argument. Sizes may be None.
       params: if given, `fn` is called as `fn(params, *args)`.
-      quantize: "float16" or "dynamic" stores the weights in 16 or 8 bits. "int8" also computes in
-        8 bits, with ranges taken from `examples`. Inputs and outputs keep their types.
+      quantize: "float16" or "dynamic" stores the weights in 16 or 8 bits. "int8" and "int16x8"
+        also hold activations in 8 or 16 bits, with ranges taken from `examples`. The layers that
+        lose most accuracy stay wider. Inputs and outputs keep their types.
       examples: argument tuples to check the model on. By default they are made up.
       polymorphic_shapes: as in `save`.
       polymorphic_constraints: as in `save`.
