@@ -1,7 +1,7 @@
 """From a jaxpr to plain TensorFlow ops. Register the rule for your own primitive with `rule`.
 
-`program.py` joins the folders: `ir` holds the graph, `passes` rewrite it, and `emit` turns each of
-its nodes into ops by one of the `rules`.
+`program.py` joins the folders: `standalone` frees a jaxpr from Python, `ir` holds it as a graph,
+`passes` rewrite that, and `emit` turns each of its nodes into ops by one of the `rules`.
 """
 
 from typing import TYPE_CHECKING

@@ -9,7 +9,6 @@ from jax.extend import core
 from jax2tf._base.errors import ConversionError
 from jax2tf._base.sizes import Sizes
 from jax2tf._base.types import Tensors
-from jax2tf._compat.jax.high_level import expanded
 
 from . import rules  # noqa: F401 (it registers them)
 from .emit.empty_batch import run_guarded
@@ -20,6 +19,8 @@ from .ir.profiles import Profile
 from .passes.pipelines import MINIMAL, PIPELINES, optimize
 from .passes.weights import int8
 from .passes.weights.precompute import Weight, fold_weights
+from .standalone import standalone
+from .standalone.definitions import opened
 from .xla_program import XlaProgram, is_rewritable
 
 __all__ = ["Fallback", "Program", "Weight", "XlaProgram"]
@@ -35,8 +36,10 @@ class Program:
             computed here.
         precision: "bfloat16" to compute products and convolutions in that type, or "int8" to
             quantize the products with large frozen weights.
+        prints: Whether to keep debugging prints, which run only in this process.
 
     Attributes:
+        checks: The run-time checks. Their state follows the results of `graph` and of `for_xla`.
         weights: The arrays that the program reads in place of the frozen arguments.
         is_quantized: Whether any of them is in int8 because of `precision`.
         regions: The equations that had no plain form when the program was last emitted.
@@ -49,9 +52,12 @@ class Program:
         *,
         frozen: Mapping[int, Weight] | None = None,
         precision: str | None = None,
+        prints: bool = False,
     ) -> None:
         self._target = profile
-        self._jaxpr = jaxpr = expanded(jaxpr)
+        free = standalone(jaxpr, prints=prints)
+        self._jaxpr = jaxpr = free.jaxpr
+        self.checks = free.checks
         self.graph = graph = from_jaxpr(jaxpr)
         given = {graph.inputs[index]: weight for index, weight in (frozen or {}).items()}
         graph.frozen = frozenset(given)
@@ -70,7 +76,9 @@ class Program:
     @functools.cached_property
     def for_xla(self) -> XlaProgram | None:
         """The same program over the same weights, for XLA on a CPU. None if it can have none."""
-        return XlaProgram(self._shared, self.graph) if is_rewritable(self._jaxpr) else None
+        if not is_rewritable(self._jaxpr):
+            return None
+        return XlaProgram(self._shared, self.graph, self.checks)
 
     def emit(
         self,
@@ -98,7 +106,7 @@ class Program:
             outputs = run(sizes, inputs)
         if self.regions and fallback is None:
             raise self._refusal()
-        return self._at_boundary(outputs)
+        return self._at_boundary(self.checks.asserted(outputs))
 
     def _at_boundary(self, tensors: Tensors) -> Tensors:
         return list(map(kept_from_xla, tensors)) if self._target.has_xla else tensors
@@ -116,6 +124,6 @@ class Program:
 
 def simplified(jaxpr: core.Jaxpr) -> Graph:
     """The graph of a jaxpr that a rule calls."""
-    graph = from_jaxpr(expanded(jaxpr))
+    graph = from_jaxpr(opened(jaxpr, prints=True))
     optimize(graph, MINIMAL)
     return graph

@@ -14,6 +14,7 @@ from .ir import Graph, from_jaxpr
 from .ir.to_jax import to_jaxpr
 from .passes.pipelines import XLA, optimize
 from .passes.xla import estimate
+from .standalone import Checks
 
 # These depend on more than their operands and parameters, which is all that the graph keeps.
 _OPAQUE = frozenset({*CALLBACKS, "call_tf", "call_exported", "shard_map", "xla_metadata_call"})
@@ -23,11 +24,14 @@ _WORTH_A_FORM, _WORTH_A_REWRITE = 1.02, 1.1
 
 
 class XlaProgram:
-    """The XLA form of a `Program`. It takes the program's weights, and then its arguments."""
+    """The XLA form of a `Program`. It takes the program's weights, and then its arguments.
 
-    def __init__(self, shared: Graph, plain: Graph) -> None:
+    XLA drops assertions, so whoever calls it passes its results through `checks.asserted`.
+    """
+
+    def __init__(self, shared: Graph, plain: Graph, checks: Checks) -> None:
         optimize(shared, XLA.own)
-        self._graph, self._plain = shared, plain
+        self._graph, self._plain, self.checks = shared, plain, checks
 
     @functools.cached_property
     def jaxpr(self) -> core.Jaxpr:
@@ -52,8 +56,8 @@ def is_rewritable(jaxpr: core.Jaxpr) -> bool:
     return not (jaxpr.effects or has_opaque or mentions_mesh(jaxpr))
 
 
-def faster_on_cpu(jaxpr: core.Jaxpr) -> core.Jaxpr | None:
-    """A jaxpr that takes the passes' result on a CPU and JAX's own program on any other platform.
+def faster_on_cpu(jaxpr: core.Jaxpr, default: core.Jaxpr | None = None) -> core.Jaxpr | None:
+    """A jaxpr that takes the passes' result on a CPU, and `default` or `jaxpr` anywhere else.
 
     None if the passes gain too little.
     """
@@ -67,10 +71,10 @@ def faster_on_cpu(jaxpr: core.Jaxpr) -> core.Jaxpr | None:
         optimize(graph, [*XLA.shared, *XLA.own])
         if all(old < _WORTH_A_REWRITE * new for old, new in zip(before, _seconds(graph))):
             return None
-        cpu, default = core.jaxpr_as_fun(to_jaxpr(graph)), core.jaxpr_as_fun(jaxpr)
+        cpu, other = core.jaxpr_as_fun(to_jaxpr(graph)), core.jaxpr_as_fun(default or jaxpr)
     except jax.errors.InconclusiveDimensionOperation:  # JAX cannot prove that the new shapes fit
         return None
-    either = functools.partial(lax.platform_dependent, cpu=cpu, default=default)
+    either = functools.partial(lax.platform_dependent, cpu=cpu, default=other)
     return jax.make_jaxpr(either)(*argument_specs(jaxpr.in_avals))
 
 

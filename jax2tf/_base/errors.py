@@ -31,7 +31,7 @@ class ShapeError(Error, ValueError):
 class ConversionError(Error, NotImplementedError):
     """The program holds something that the chosen back end cannot express.
 
-    For example, a `jax.debug.print` in a SavedModel, or a primitive that has no plain ops with
+    For example, a `jax.pure_callback` in a SavedModel, or a primitive that has no plain ops with
     `backend="tf"`. The message names the line and the module path of each such equation.
     """
 

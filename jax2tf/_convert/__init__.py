@@ -8,7 +8,8 @@ from .api import (
     eval_polymorphic_shape,
     split_to_logical_devices,
 )
-from .computation import Computation, ComputationOptions
+from .computation import Computation
+from .emitter import ComputationOptions
 from .exported import is_64_bit
 from .python_signature import positional_names, signature_of
 from .tracing import TracedFunction, trace

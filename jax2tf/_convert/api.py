@@ -18,7 +18,8 @@ from .._compat.jax import exports
 from .._compat.tensorflow import tf_runtime
 from .._xla import Target, checked_platforms
 from .arguments import flatten, under_transformation
-from .computation import BACKENDS, ComputationOptions
+from .computation import BACKENDS
+from .emitter import ComputationOptions
 from .exported import ExportedFunction
 from .plans import ConvertSettings, plan_call, python_signature
 from .python_signature import PythonSignature, name_of

@@ -1,33 +1,26 @@
 """A flat jaxpr as a differentiable function of tensors, on any back end."""
 
-import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
-import jax
-import numpy as np
 import tensorflow as tf
 from jax.extend import core
 
-from jax2tf.primitives.ir import from_jaxpr, profiles
+from jax2tf.primitives.ir import from_jaxpr
 from jax2tf.primitives.ir.editor import remove_dead_nodes
-from jax2tf.primitives.program import Program
-from jax2tf.primitives.xla_program import faster_on_cpu
 
-from .._base.dtypes import assertion, is_key, is_narrower_than_a_byte, tensor_spec
-from .._base.embedded import embedded_functions, needs_graph
-from .._base.errors import ConversionError, first_line
-from .._base.jaxprs import first_callback, mentions_mesh, refuse_callbacks
+from .._base.dtypes import assertion, tensor_spec
+from .._base.errors import first_line
 from .._base.sizes import Sizes
 from .._base.types import Tensors
 from .._compat.jax.high_level import expanded
 from .._compat.tensorflow import tf_runtime
-from .._xla import Module, Shardings, Target, call_region
+from .._xla import Shardings
 from .derivatives import differentiable, jvp_jaxpr, vjp_jaxpr
+from .emitter import ComputationOptions, Emitter, TraceSettings, concrete
 
-type ConcreteFunction = tf.types.experimental.ConcreteFunction
 type Tangent = tf.Tensor | tf.IndexedSlices | None
 type Gradients = list[tf.Tensor | None]
 
@@ -43,15 +36,6 @@ _LEFT_BEHIND = (
 )
 # Every saved derivative holds its own copy of the function's constants, and a graph ends at 2 GB.
 _MAX_CONSTANT_BYTES_FOR_SECOND_ORDER = 2**26
-
-
-class ComputationOptions(NamedTuple):
-    backend: str = "xla"
-    target: Target = Target()
-    with_gradient: bool = True
-    # Run eager calls with JAX's compiler, which unlike TensorFlow's frees what it compiled.
-    eager_in_jax: bool = False
-    saves_second_order: bool = True
 
 
 class Computation:
@@ -78,20 +62,22 @@ class Computation:
         self._fixed = fixed
         self.varied_args = [index for index in differentiable(jaxpr.in_avals) if index >= fixed]
         self._varied_results = differentiable(jaxpr.out_avals)
-        self._x64 = jax.enable_x64.value
-        # Explicitly sharded values need a mesh around them, which JAX finds in the arguments.
-        meshes = [jax.sharding.get_abstract_mesh(), *(a.sharding.mesh for a in jaxpr.out_avals)]
-        self._mesh = next((mesh for mesh in meshes if mesh.explicit_axes), meshes[0])
+        self._settings = TraceSettings.of(jaxpr)
+        # The gradient that a frozen model carries is seldom run, and tuning it slows every save.
+        emitter = functools.partial(
+            Emitter, jaxpr, options, self._settings, name, self._shardings, tunes=not fixed
+        )
+        self._quiet, self._printing = emitter(prints=False), emitter(prints=True)
 
     def __call__(self, args: Sequence[tf.Tensor]) -> Tensors:
         args = list(args)
         is_eager = tf.executing_eagerly()
         if is_eager and not tf_runtime.is_recording():
-            return self._execute(args)
+            return self._emitter.execute(args)
         if not is_eager:
             args = [tf.identity(arg, f"jax2tf_arg_{index}") for index, arg in enumerate(args)]
         with tf_runtime.paused_recording():
-            results = self._execute(args) if is_eager else self._emit_with_gradient(args)
+            results = self._emitter.execute(args) if is_eager else self._emit_with_gradient(args)
         tf_runtime.record_derivatives(
             results,
             args,
@@ -102,92 +88,16 @@ class Computation:
 
     def emit(self, args: Sequence[tf.Tensor]) -> Tensors:
         """Adds the ops to the current graph, with no gradient and no guard against one."""
-        backend, target = self._options.backend, self._options.target
-        self._refuse_what_the_graph_cannot_hold()
-        if self._is_one_module:
-            return self._module.call(args)
-        with self._as_traced():
-            fallback = None if backend == "tf" else functools.partial(call_region, target=target)
-            sizes = Sizes.solve(self.jaxpr.in_avals, args)
-            return self._program.emit(args, sizes, fallback=fallback)
+        return self._emitter.emit(args)
 
-    def _refuse_what_the_graph_cannot_hold(self) -> None:
-        if tf_runtime.is_saving():
-            refuse_callbacks(self._expanded, "a SavedModel")
-        if not tf_runtime.is_compiling():
-            return
-        refuse_callbacks(self._expanded, "a function with jit_compile=True")
-        for aval in (*self.jaxpr.in_avals, *self.jaxpr.out_avals):
-            if is_narrower_than_a_byte(aval.dtype):
-                raise ConversionError(
-                    f"a function with jit_compile=True garbles {aval.dtype} arguments and results. "
-                    "Pass them as int8, and cast inside the JAX function."
-                )
-
-    @contextlib.contextmanager
-    def _as_traced(self) -> Iterator[None]:
-        """Lowering and differentiating come later, perhaps outside the caller's contexts."""
-        with jax.enable_x64(self._x64), contextlib.ExitStack() as stack:
-            if jax.sharding.get_abstract_mesh().empty:
-                stack.enter_context(jax.sharding.use_abstract_mesh(self._mesh))
-            yield
-
-    @functools.cached_property
-    def _expanded(self) -> core.Jaxpr:
-        with self._as_traced():
-            return expanded(self.jaxpr)
-
-    @functools.cached_property
-    def _is_one_module(self) -> bool:
-        """If not, even the XLA back end emits plain ops, around the calls that XLA cannot make."""
-        return self._options.backend == "xla" and not (
-            first_callback(self._expanded) or needs_graph(self._expanded)
-        )
-
-    @functools.cached_property
-    def _module(self) -> Module:
-        with self._as_traced():
-            target, jaxpr = self._options.target, self.jaxpr
-            platforms = target.platforms or [jax.export.default_export_platform()]
-            # The gradient that a frozen model carries is seldom run, and slows every save.
-            if "cpu" in platforms and not (self._fixed or any(map(any, self._shardings or ()))):
-                jaxpr = faster_on_cpu(self._expanded) or jaxpr
-            return Module(jaxpr, target, name=self._name, shardings=self._shardings)
-
-    @functools.cached_property
-    def _program(self) -> Program:
-        return Program(self._expanded, profiles.PORTABLE)
-
-    @functools.cached_property
-    def _execute(self) -> Callable[[Tensors], Tensors]:
-        """Runs the computation on eager tensors, unseen by gradient tapes."""
-        if self._options.eager_in_jax and self._suits_jax():
-            return self._jax_executor()
-        with tf_runtime.paused_recording():
-            if self._is_one_module:
-                return self._module.executor()
-            return tf_runtime.eager_executor(self._concrete(self.emit))
-
-    def _suits_jax(self) -> bool:
-        """Whether JAX takes and returns the same arrays as TensorFlow, and needs nothing else."""
-        avals = [*self.jaxpr.in_avals, *self.jaxpr.out_avals]
-        has_stand_ins = any(is_key(a.dtype) or a.dtype == jax.dtypes.float0 for a in avals)
-        is_sharded = not self._mesh.empty or mentions_mesh(self._expanded)
-        return not (has_stand_ins or is_sharded or any(embedded_functions(self._expanded)))
-
-    def _jax_executor(self) -> Callable[[Tensors], Tensors]:
-        # A closure over `self` would keep an evicted program until the next full collection.
-        jitted, x64 = jax.jit(core.jaxpr_as_fun(self.jaxpr)), self._x64
-
-        def execute(args: Tensors) -> Tensors:
-            with jax.enable_x64(x64):
-                return [tf.constant(np.asarray(x)) for x in jitted(*(a.numpy() for a in args))]
-
-        return execute
-
-    def _concrete(self, fn: Callable[[Tensors], Tensors]) -> ConcreteFunction:
-        function = tf.function(lambda *args: fn(list(args)), autograph=False)
-        return function.get_concrete_function(*map(tensor_spec, self.jaxpr.in_avals))
+    @property
+    def _emitter(self) -> Emitter:
+        """A print needs Python, so a graph that is saved or compiled goes without it."""
+        if not (self._options.prints and self._quiet.leaves_out_prints):
+            return self._quiet
+        if tf_runtime.is_saving() or tf_runtime.is_compiling():
+            return self._quiet
+        return self._printing
 
     def _emit_with_gradient(self, args: Tensors) -> Tensors:
         if not self._options.with_gradient and self._options.backend == "xla":
@@ -207,9 +117,13 @@ class Computation:
         """
         if not results:
             return results
-        saved_vjp = self._vjp_for_saving()
+        saved_vjp, emitter = self._vjp_for_saving(), self._emitter
 
         def backward(*cotangents: Tangent) -> Gradients:
+            if (
+                tf_runtime.is_saving()
+            ):  # all that we see of a save of a graph that was traced before
+                emitter.refuse_python("a SavedModel")
             return self._backward(saved_vjp, [*fixed(), *args], *cotangents)[self._fixed :]
 
         return _with_gradient(results, args, backward)
@@ -232,8 +146,8 @@ class Computation:
     @functools.cached_property
     def _read_by_gradient(self) -> set[int]:
         try:
-            with self._as_traced():
-                graph = from_jaxpr(self._vjp._expanded)
+            with self._settings.applied():
+                graph = from_jaxpr(expanded(self._vjp.jaxpr))
         except Exception:  # `_backward` will meet it again, and store it in the model
             return set()
         remove_dead_nodes(graph, set())
@@ -244,7 +158,7 @@ class Computation:
     def _saved_vjp(self) -> Any:
         """The gradient as a concrete function, or the error that tracing it raised."""
         try:
-            return self._vjp._concrete(self._vjp)
+            return concrete(self._vjp, self._vjp.jaxpr)
         except Exception as error:  # `_backward` will meet it again, and store it in the model
             return error
 
@@ -265,8 +179,6 @@ class Computation:
     def _backward(
         self, vjp: Callable[[Tensors], Tensors] | None, args: Tensors, *cotangents: Tangent
     ) -> Gradients:
-        if tf_runtime.is_saving():
-            refuse_callbacks(self._expanded, "a SavedModel")
         if not self.varies:
             return [None] * len(args)
         with tf.name_scope("jax2tf_vjp"):
@@ -332,7 +244,7 @@ class Computation:
             if reverse:
                 given, found = found, given
             shardings = Shardings((*shardings.arguments, *given), found)
-        with self._as_traced():
+        with self._settings.applied():
             return Computation(
                 derive(self.jaxpr, self.varied_args),
                 self._options,

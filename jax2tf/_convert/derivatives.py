@@ -16,8 +16,9 @@ from .._base.dtypes import is_differentiable
 from .._base.embedded import SILENCED, embedded_functions
 from .._base.errors import ConversionError
 from .._base.graphs.effects import PYTHON_CALLS
-from .._base.jaxprs import argument_specs, equations, first_callback
+from .._base.jaxprs import argument_specs, equations
 from .._base.rerun import rerun
+from .._compat.jax.checks import is_print
 from .._compat.tensorflow.tf_runtime import is_saving
 from .open_convolutions import with_separate_padding
 
@@ -76,7 +77,7 @@ def jvp_jaxpr(jaxpr: core.Jaxpr, varied: Sequence[int]) -> core.Jaxpr:
 
 def _quietly(jaxpr: core.Jaxpr, fn: Callable[..., Any], *args: Any) -> Any:
     """Calls `fn`, which repeats the forward pass of `jaxpr`, without printing a second time."""
-    if first_callback(jaxpr) is None and not any(embedded_functions(jaxpr)):
+    if not any(map(is_print, equations(jaxpr))) and not any(embedded_functions(jaxpr)):
         return fn(*args)
     repeated, result = jax.make_jaxpr(fn, return_shape=True)(*args)
     leaves = rerun(repeated, jax.tree.leaves(args), SILENCED)

@@ -25,7 +25,8 @@ from .._compat.jax.high_level import expanded
 from .._compat.tensorflow import tf_runtime
 from .._compat.tensorflow.tracking import track_in_current_save
 from .arguments import Invalid, Kind, Operand, Static, not_an_array
-from .computation import Computation, ComputationOptions
+from .computation import Computation
+from .emitter import ComputationOptions
 from .exported import ExportedFunction, is_64_bit
 from .open_sizes import BranchCheck, Recorder, SizeSearch, observe
 from .python_signature import PythonSignature, name_of

@@ -48,7 +48,7 @@ def _partitioned(
 @rule("check")
 def _check(ctx: Context, *operands: tf.Tensor, debug: bool, err_tree: object) -> list[tf.Tensor]:
     if not debug:  # a debug check does nothing outside checkify
-        raise Declined("wrap the function in checkify.checkify, as jax.jit needs too")
+        raise Declined("a rule cannot hold a checkify.check; use tf.debugging.Assert in it")
     return []
 
 

@@ -9,7 +9,7 @@ from jax.extend import core
 
 from jax2tf._base.embedded import embedded_functions
 from jax2tf._base.errors import ConversionError
-from jax2tf._base.jaxprs import CUSTOM_RULES, argument_specs, equations, refuse_callbacks
+from jax2tf._base.jaxprs import CUSTOM_RULES, argument_specs, equations
 from jax2tf._base.rerun import replaceable_constants, rerun
 from jax2tf._base.types import PyTree
 from jax2tf._compat.jax.high_level import expanded
@@ -52,7 +52,6 @@ def trace_model(model: PureModel, args: tuple[PyTree[jax.ShapeDtypeStruct], ...]
         return jax.tree.map(_output, outputs), [_next_value(p, after[p]) for p in written]
 
     traced = trace(fn, ([p.spec for p in given], *args), {}, discharge=model.has_refs)
-    refuse_callbacks(traced.jaxpr, "a SavedModel")
     for function in embedded_functions(expanded(traced.jaxpr)):
         refuse_unsavable(function.concrete.graph, f"call_tf({function.name})")
     return TracedModel(traced.jaxpr, traced.out_tree.children()[0], traced.tf_state, given, written)

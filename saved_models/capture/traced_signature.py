@@ -12,11 +12,13 @@ import tensorflow as tf
 from jax2tf._base.dtypes import narrow, tensor_spec, to_jax
 from jax2tf._base.errors import ConversionError, ShapeError
 from jax2tf._base.graphs.effects import Kind
+from jax2tf._base.jaxprs import refuse_callbacks
 from jax2tf._base.shapes import as_texts, check_shapes, specs_per_leaf, symbolic_shapes
 from jax2tf._base.types import PyTree, Shape, Tensors
 from jax2tf._compat.jax.tracing import forget_traces
 from jax2tf._convert import is_64_bit, positional_names
 from jax2tf._convert.open_sizes import BranchCheck, Observed, Recorder, SizeSearch
+from jax2tf.primitives.standalone import standalone
 
 from ..store.folder import brief
 from . import signature as naming
@@ -35,6 +37,7 @@ class TracedSignature:
       inputs: what a client sends, in the order of the flattened `arguments`.
       avals: the types of the JAX function's flattened arguments, after `preprocess`.
       traced: the JAX function on `avals`, with its weights and state as arguments.
+      standalone: that program as it is saved, with its run-time checks and without its prints.
       outputs: the names of what a client gets, in the order of the flattened `results`.
     """
 
@@ -59,6 +62,8 @@ class TracedSignature:
             search = SizeSearch(self.avals, [s.shape for s in jax.tree.leaves(self._operands)])
             BranchCheck(observed, self._trace_on, self.avals, search).run()
             self.traced = with_all_weights(self._as_called, self.model)
+            self.standalone = standalone(self.traced.jaxpr)
+        refuse_callbacks(self.standalone.jaxpr, "a saved model")
         self._describe_outputs()
 
     def dtypes(self) -> contextlib.AbstractContextManager[Any]:

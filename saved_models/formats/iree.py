@@ -95,7 +95,7 @@ def _export(function: TracedSignature) -> bytes:
     weights = [parameter.value for parameter in function.traced.parameters]
 
     def model(*args: jax.Array) -> tuple[jax.Array, ...]:
-        return tuple(core.jaxpr_as_fun(function.traced.jaxpr)(*weights, *args))
+        return tuple(core.jaxpr_as_fun(function.standalone.jaxpr)(*weights, *args))
 
     with function.dtypes():
         jitted = jax.jit(model, keep_unused=True)

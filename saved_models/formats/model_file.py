@@ -117,8 +117,9 @@ def publishing_model(
         sides = SIDES.get(runtime, [])
         begin_stage(f"Converting to {runtime}")
         try:
+            warnings = [text for function in functions for text in function.standalone.warnings]
             with explaining_mismatches(sides, f"{runtime}'s converter or runtime"):
-                yield ModelFile(Path(path), draft, runtime, functions, reference)
+                yield ModelFile(Path(path), draft, runtime, functions, reference, warnings)
         except EngineError as error:
             raise ConversionError(f"{runtime}'s runtime cannot run the model: {error}") from None
         begin_stage("Publishing")
@@ -179,6 +180,7 @@ def _described(specs: Mapping[str, tf.TensorSpec]) -> dict[str, Tensor]:
 
 
 def check_portable(function: TracedSignature, runtime: str, *, holds_state: bool = False) -> None:
+    function.standalone.checks.refuse(f"{runtime} files", "Save a SavedModel")
     if function.stages:
         raise ConversionError(
             f"signature '{function.name}' has preprocess or postprocess, which only TensorFlow "

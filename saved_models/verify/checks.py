@@ -16,7 +16,7 @@ from ..runtime.engine import Engine
 from ..store.folder import DRY_RUN_PREFIX
 from ..store.metadata import XlaFormMetadata
 from ..store.records import Case
-from . import examples
+from . import examples, failing_requests
 from .accuracy import Reduction
 from .compare import differing, never_compared
 from .deadline import Deadline
@@ -81,6 +81,9 @@ class Checks:
                 for function in self._functions
                 for entry in self._warmup(function, stored, xla_forms.get(function.name))
             ]
+            if any(function.standalone.checks for function in self._functions):
+                engine = trials.engine(xla=False)
+                warmup = [entry for entry in warmup if failing_requests.is_answered(engine, *entry)]
             # Any other warm-up request only repeats rows that the model has answered.
             dry_runs = {DRY_RUN_PREFIX + f.name for f in self._functions if f.is_stateful}
             if untried := [entry for entry in warmup if self._buckets or entry[0] in dry_runs]:

@@ -144,6 +144,8 @@ def with_rows(function: TracedSignature, request: NamedArrays, rows: int) -> Nam
     for name in batched_inputs(function):
         array = request[name]
         resized[name] = np.take(array, range(rows), axis=0, mode="wrap")
+        if function.standalone.checks:  # which other values may fail
+            continue
         repeats = resized[name][len(array) :]
         if array.dtype.kind == "f":
             repeats *= 0.75
@@ -218,6 +220,17 @@ def in_other_ranges(function: TracedSignature, request: NamedArrays) -> Iterator
     """Made-up requests like this one, for functions that the usual values are no use to."""
     for variety in range(len(_PREFERRED_SIZES), len(_RANGES)):
         yield made_up(function, _shapes(request), variety)
+
+
+def like(function: TracedSignature, request: NamedArrays) -> list[NamedArrays]:
+    """Requests of the same shapes, in each range that we make up."""
+    others = [made_up(function, _shapes(request), variety) for variety in range(len(_RANGES))]
+    others.append({name: _blank(array) for name, array in request.items()})
+    return [other for other in others if is_accepted(function, other)]
+
+
+def is_added(request: NamedArrays) -> bool:
+    return isinstance(request, _Added)
 
 
 def stand_ins(function: TracedSignature, examples: Sequence[NamedArrays]) -> list[NamedArrays]:

@@ -4,7 +4,9 @@ import contextlib
 import copy
 import dataclasses
 import functools
+import itertools
 import math
+import operator
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +16,7 @@ import tensorflow as tf
 
 from jax2tf._base.errors import ConversionError, Error, VerificationError
 from jax2tf._base.types import NamedArrays
+from jax2tf._compat.jax.checks import raising_checks
 
 from ..capture.garbage import release
 from ..capture.traced_model import TracedModel
@@ -23,7 +26,7 @@ from ..store.folder import brief
 from ..store.metadata import sensitive_warning
 from ..store.records import Case
 from ..store.tensors import to_array
-from . import compare, examples, hidden_nan, rounding
+from . import compare, examples, failing_requests, hidden_nan, rounding
 from .accuracy import Accuracy, Reduction, check_reduced
 from .deadline import Deadline
 from .fault.mismatch import Mismatch, Suspect
@@ -163,11 +166,21 @@ class Reference:
         return texts
 
     def _run(self, requests: Sequence[Request]) -> None:
-        self._requests = list(requests)
+        self._requests = [
+            (function, request)
+            for function, own in itertools.groupby(requests, operator.itemgetter(0))
+            for request in self._passing(function, [request for _, request in own])
+        ]
         self._nudged: list[list[NamedArrays]] = []
         self._cases = list(map(self._case, self._requests, self._answers(None)))
         for function in self._functions:
             self._mark_hidden_nan(function)
+
+    def _passing(self, function: TracedSignature, own: list[NamedArrays]) -> list[NamedArrays]:
+        are_made_up = function.signature.examples is None or self._deadline is not None
+        run = functools.partial(self._answer, function, state={}, rng=None)
+        with self._running():
+            return failing_requests.passing(function, own, run, are_made_up=are_made_up)
 
     def _mark_hidden_nan(self, function: TracedSignature) -> None:
         """Looks behind the outputs that may hide NaN, until a request has numbers there."""
@@ -261,6 +274,8 @@ class Reference:
             stack.enter_context(tf.device("CPU"))
             for function in self._functions:
                 stack.enter_context(function.restoring_variables())
+                if function.standalone.checks:
+                    stack.enter_context(raising_checks())
             yield
 
     def _answers(self, rng: np.random.Generator | None) -> list[NamedArrays]:
@@ -290,7 +305,8 @@ class Reference:
                 run = functools.partial(rough, rng.uniform(0, 100))
             elif self._deadline:
                 run = self._deadline.limit(traced.jaxpr, run)
-            results = [np.array(x) for x in run(traced.jaxpr.consts, *args)]
+            with failing_requests.explained(traced.jaxpr, args):
+                results = [np.array(x) for x in run(traced.jaxpr.consts, *args)]
             outputs, written, tf_values = traced.split(results)
             for parameter, value in zip(traced.written, written):
                 # A random stream that no output depends on is not saved.

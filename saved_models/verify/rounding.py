@@ -12,6 +12,7 @@ from jax import lax
 from jax.extend import core
 
 from jax2tf._base.rerun import rerun
+from jax2tf.primitives.standalone import standalone
 
 from .compare import is_inexact
 
@@ -49,7 +50,9 @@ def run_roughly(
     }
     for name, form in {"eigh": _eigh, "eig": _eig, "svd": _svd}.items():
         forms[name] = functools.partial(form, frequency)
-    return rerun(opened(jaxpr, consts, args), [*consts, *args], forms)
+    # A nudge may take a value past the limit of a check, which is no fault of the request.
+    program = standalone(opened(jaxpr, consts, args))
+    return program.checks.split(rerun(program.jaxpr, [*consts, *args], forms))[0]
 
 
 def opened(jaxpr: core.Jaxpr, consts: Sequence[jax.Array], args: Sequence[jax.Array]) -> core.Jaxpr:

@@ -43,7 +43,7 @@ def test_a_pure_callback_with_an_unknown_batch():
 
 def test_a_save_and_xla_refuse_and_name_the_line(backend, tmp_path):
     line = inspect.currentframe().f_lineno + 1
-    fn = jax2tf.convert(lambda x: jax.debug.print("{}", x) or x, backend=backend)
+    fn = jax2tf.convert(lambda x: jax.pure_callback(abs, x, x), backend=backend)
     with pytest.raises(jax2tf.ConversionError, match=f"test_effects.py:{line}.*a SavedModel"):
         save(tmp_path, fn, Spec([]))
     with pytest.raises(jax2tf.ConversionError, match=f"test_effects.py:{line}.*jit_compile"):

@@ -36,6 +36,8 @@ def convert(primitive, backend="tf", x=X, **params):
 
 
 def test_a_primitive_without_a_rule_is_named_with_its_line(scale):
+    lowering = mlir.lower_fun(scale.impl, multiple_results=False)
+    mlir.register_lowering(scale, lambda *args, **params: lowering(*args, **params))
     with pytest.raises(jax2tf.ConversionError, match=r"scale at .*test_registry.py:\d+"):
         convert(scale)
 

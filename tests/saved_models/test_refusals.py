@@ -78,9 +78,8 @@ def test_a_path_that_tensorflow_could_not_load_from(tmp_path, monkeypatch, name,
         jax2tf.save("model", jnp.sin, [ROWS])
 
 
-def printing(x):
-    jax.debug.print("{}", x)
-    return x
+def calling_back(x):
+    return jax.pure_callback(abs, x, x)
 
 
 SIN = {"fn": jnp.sin, "inputs": [ROWS]}
@@ -102,7 +101,7 @@ SIN = {"fn": jnp.sin, "inputs": [ROWS]}
         ({"fn": {}}, "dict of signatures is empty"),
         ({"fn": {"a b": jnp.sin}}, "'a b' as the name of a signature"),
         ({"fn": 3}, "fn must be callable"),
-        ({"fn": printing}, r"debug_\w+ at .*test_refusals.py:\d+ calls back into Python"),
+        ({"fn": calling_back}, r"pure_callback at .*test_refusals.py:\d+ calls back into Python"),
         ({"fn": lambda x: "yes"}, "fn returns a str"),
         ({"fn": lambda x: None}, "no outputs"),
         ({"inputs": None}, "inputs is missing"),

@@ -15,3 +15,13 @@ def expanded(jaxpr: core.Jaxpr) -> core.Jaxpr:
     if any(isinstance(effect, core.InternalMutableArrayEffect) for effect in jaxpr.effects):
         jaxpr = discharge.discharge_state(jaxpr, should_discharge=False)
     return jaxpr
+
+
+def without_dead_code(jaxpr: core.Jaxpr) -> core.Jaxpr:
+    """What is left for `jax.jit` to compile, with all of the arguments."""
+    return partial_eval.dce_jaxpr_consts(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0]
+
+
+def as_call(eqn: core.JaxprEqn, body: core.Jaxpr) -> core.JaxprEqn:
+    """An equation that calls `body` on the operands of `eqn`, and keeps its source line."""
+    return eqn.replace(primitive=core.eval_jaxpr_p, params={"call_jaxpr": body})

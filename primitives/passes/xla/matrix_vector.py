@@ -17,8 +17,7 @@ _LARGE = 2**14  # elements of w
 @matches("dot_general", dtype="float32")
 def product(edit: Editor, node: Node) -> Value | None:
     x, w = node.inputs
-    contracted, batch = node.params["dimension_numbers"]
-    if (x.ndim, w.ndim) != (2, 2) or batch[0] or tuple(map(tuple, contracted)) != ((1,), (1,)):
+    if x.ndim != 2 or tuple(node.params["dimension_numbers"][0][0]) != (1,):
         return None
     if not reads_transposed_at_one_row(node) or {x.dtype, w.dtype} != {node.output.dtype}:
         return None

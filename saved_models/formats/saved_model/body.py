@@ -58,7 +58,7 @@ class Body:
         self._program: Program | None = None
         folded_keys = {}
         if settings.trainable or settings.backend == "xla":
-            options = ComputationOptions(settings.backend, settings.target)
+            options = ComputationOptions(settings.backend, settings.target, prints=False)
             with function.dtypes():
                 self._computation = Computation(traced.jaxpr, options)
         else:
@@ -80,7 +80,7 @@ class Body:
         self._whole: Module | None = None
         self.xla_form: XlaFormMetadata | None = None
         self.rehearsal: Concrete | None = None
-        self.warnings: list[str] = []
+        self.warnings = function.standalone.warnings
 
     @property
     def is_whole_program(self) -> bool:
@@ -207,8 +207,8 @@ class Body:
         return outputs
 
     def _emit(self, weights: Tensors, args: Tensors) -> Tensors:
-        if self._whole:
-            return self._whole.call([*weights, *args])
+        if self._whole and self._program:
+            return self._program.checks.asserted(self._whole.call([*weights, *args]))
         if self._program:
             return self._emit_plain(self._program, weights, args)
         if not self._settings.trainable:

@@ -52,7 +52,7 @@ class InputGradient:
             backend = "xla"
         is_short = length <= _MAX_EQUATIONS_FOR_SECOND_ORDER
         options = ComputationOptions(
-            backend, target, saves_second_order=is_short and backend != "xla"
+            backend, target, saves_second_order=is_short and backend != "xla", prints=False
         )
         with function.dtypes():
             self._computation = Computation(self._jaxpr, options, fixed=len(self._parameters))

@@ -41,7 +41,8 @@ class XlaForm:
         self.shapes, self._avals = shapes, avals
         jaxpr = program.jaxpr
         self._all_avals = jaxpr.in_avals
-        self._results = list(map(tensor_spec, jaxpr.out_avals))
+        self._checks = program.checks
+        self._results = list(map(tensor_spec, program.checks.split(jaxpr.out_avals)[0]))
         specs = list(map(tensor_spec, jaxpr.in_avals))
         module = Module(jaxpr, Target(target.min_tf_version, ["cpu"]))
         # All callers share this function, so the graph holds the module once.
@@ -72,7 +73,7 @@ class XlaForm:
 
             return not_inlined(other_shapes, signature)
 
-        routes = [one_call(plain), lambda weights, args: self._compiled(*weights, *args)]
+        routes = [one_call(plain), self._run]
         if padding := self.shapes.padding:
             routes.append(one_call(functools.partial(self._padded, padding, routes[0])))
         with_xla = tf.where(self._is_compiled(args), 1, 2 if padding else 0)
@@ -97,6 +98,9 @@ class XlaForm:
             return x + 1
 
         return _marked(rehearse, [tf.TensorSpec(())], compiled=True)
+
+    def _run(self, weights: Tensors, args: Tensors) -> Tensors:
+        return self._checks.asserted(self._compiled(*weights, *args))
 
     def _is_compiled(self, args: Tensors) -> tf.Tensor:
         """-1 ends each shape, since TensorFlow's C++ loader lets any rank through."""
@@ -124,7 +128,7 @@ class XlaForm:
             # Copies of a real row, since zeros may be outside the function's domain.
             indices = tf.minimum(tf.range(start, start + size), rows - 1)
             filled = [tf.gather(x, indices) if i in batched else x for i, x in enumerate(args)]
-            return self._compiled(*weights, *filled)
+            return self._run(weights, filled)
 
         def in_chunks() -> Tensors:
             types = [spec.dtype for spec in self._results]

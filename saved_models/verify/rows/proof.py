@@ -63,7 +63,7 @@ def mixing_in_program(function: TracedSignature) -> str | None:
     tf_variables = len(traced.jaxpr.in_avals) - len(traced.parameters) - len(facts)
     facts = [*[SHARED] * len(traced.parameters), *facts, *[SHARED] * tf_variables]
     with function.dtypes():
-        results = traced.split(jax_program.follow(traced.jaxpr, facts, batch))[0]
+        results = traced.split(jax_program.follow(function.standalone.opened, facts, batch))[0]
     # The shapes show that the batch leads each of them.
     facts = [unless_mixed(fact, Rows(0)) for fact in results]
     if function.postprocess:
@@ -78,6 +78,8 @@ def mixing_in_program(function: TracedSignature) -> str | None:
 
 def suits_server_batching(function: TracedSignature) -> bool:
     """TF Serving joins requests along the first axis of every input, and only if the rest agree."""
+    if function.standalone.checks:  # it would fail all of a batch's requests for one of them
+        return False
     shapes = [spec.shape for spec in function.inputs.values()]
     return batched_inputs(function) == list(function.inputs) and all(
         shape[1:].is_fully_defined() for shape in shapes

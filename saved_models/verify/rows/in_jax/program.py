@@ -7,9 +7,11 @@ from typing import Any
 
 from jax.extend import core
 
+from jax2tf._compat.jax.checks import checkify_failures
 from jax2tf._compat.jax.high_level import expanded
 from jax2tf._compat.jax.jaxprs import source_line
 from jax2tf.primitives.ir.graph import Graph, Node, Value, from_jaxpr
+from jax2tf.primitives.standalone.recognize import is_check
 
 from ..facts import (
     COMBINES,
@@ -31,17 +33,26 @@ from ..facts import (
 from ..in_tf import graph as tf_graph
 from . import row_numbers
 from .axes import RULES
+from .conditions import is_any_of_rows
 from .layouts import Batch, regrouped, reshaped
 
 # These parameters only spell out the results' shapes, which are checked.
 _SHAPES = ("shape", "new_sizes", "sizes", "slice_sizes", "limit_indices")
 _REGROUP = {"concatenate": "dimension", "split": "axis"}
+_CHECK = "the check at {} is not known to judge each row of a batch by itself"
 _FIRST_START = {"dynamic_slice": 1, "dynamic_update_slice": 2}
 
 
 def follow(jaxpr: core.Jaxpr, facts: Sequence[Fact], batch_size: Any) -> list[Fact]:
-    """The facts of a jaxpr's results, given those of its arguments."""
-    return _Proof(Batch(batch_size)).run(from_jaxpr(expanded(jaxpr)), facts)
+    """The facts of a jaxpr's results, given those of its arguments.
+
+    Whether there are results at all depends on the checks, so those must keep rows apart too.
+    """
+    proof = _Proof(Batch(batch_size))
+    results = proof.run(from_jaxpr(expanded(jaxpr)), facts)
+    if proof.mixing_check:
+        return [unless_mixed(fact, proof.mixing_check) for fact in results]
+    return results
 
 
 def _mixed(node: Node, problem: str) -> Mixed:
@@ -52,6 +63,7 @@ class _Proof:
     def __init__(self, batch: Batch) -> None:
         self._batch = batch
         self._facts: dict[Value, Fact] = {}
+        self.mixing_check: Mixed | None = None
 
     def run(self, graph: Graph, facts: Sequence[Fact]) -> list[Fact]:
         self._facts.update(zip(graph.inputs, facts, strict=True))
@@ -74,6 +86,8 @@ class _Proof:
 
     def _results(self, node: Node, facts: list[Fact]) -> Sequence[Fact]:
         match node.op:
+            case "cond" | "check" if is_check(node.site.equations[0]):
+                return self._check(node)
             case "cond":
                 return self._cond(node, facts[0])
             case "while":
@@ -146,8 +160,27 @@ class _Proof:
         is_broadcast = node.inputs[0].shape[axes[0]] == 1
         return Rows(axes[0], None) if is_broadcast else _mixed(node, READS_POSITION)
 
+    def _check(self, node: Node) -> list[Fact]:
+        if node.op == "cond":
+            conditions = node.inputs
+        else:
+            failures = checkify_failures(node.site.equations[0])
+            conditions = [node.inputs[failure.failed] for failure in failures]
+        if not all(is_any_of_rows(condition, self._fact) for condition in conditions):
+            self._distrust(node)
+        return self.run(node.bodies[0], []) if node.bodies else []
+
+    def _distrust(self, node: Node) -> None:
+        """Notes that other rows decide whether the checks in this node, if it has any, fail."""
+        for part in Graph([], [node], []).walk():
+            equations = part.site.equations
+            if self.mixing_check is None and is_check(equations[0]):
+                line = short(source_line(*equations))
+                self.mixing_check = Mixed(functools.partial(_CHECK.format, line))
+
     def _cond(self, node: Node, index: Fact) -> list[Fact]:
         if mixed := first_mixed([index]):
+            self._distrust(node)
             return [mixed] * len(node.outputs)
         branches = [self.run(body, []) for body in node.bodies]
         return [either(facts, _mixed(node, COMBINES)) for facts in zip(*branches)]
@@ -160,6 +193,7 @@ class _Proof:
             (goes_on,), results = self.run(condition, carry), self.run(body, carry)
             if goes_on == SHARED:
                 return results
+            self._distrust(node)
             # Under `jax.vmap` there is a condition for each row, and a finished row stays as it is.
             return [either([unless_mixed(goes_on, goes_on), x], unproved) for x in results]
 
