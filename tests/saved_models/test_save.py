@@ -14,13 +14,13 @@ import tensorflow as tf
 from jax import lax
 
 import jax2tf
-from jax2tf.primitives.rules import RULES
 from tests.support import cpp_loader
 from tests.support.saving import (
     PARAMS,
     ROWS,
     X,
     assert_same,
+    decline,
     dense,
     floats,
     names,
@@ -98,7 +98,7 @@ def test_an_accelerator_selects_xla(tmp_path):
 
 
 def test_auto_leaves_to_xla_only_what_has_no_rule(tmp_path, monkeypatch):
-    monkeypatch.delitem(RULES, "cumsum")
+    decline(monkeypatch, "cumsum")
     fn = lambda x: jnp.tanh(lax.cumsum(x, 1))
     report = jax2tf.save(tmp_path, fn, [ROWS])
     assert report.backend == "auto" and "cumsum" in report.reason

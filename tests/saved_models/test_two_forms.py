@@ -12,14 +12,13 @@ from flax import linen as nn
 
 import jax2tf
 from jax2tf._base.graphs.walk import all_nodes, reachable_nodes
-from jax2tf.primitives.rules import RULES
 from jax2tf.saved_models.formats.saved_model import xla_form, xla_shapes
 from jax2tf.saved_models.retarget import retarget
 from jax2tf.saved_models.store.folder import check_folder
 from jax2tf.saved_models.store.inspect import inspect
 from jax2tf.saved_models.verify.replay import verify
 from tests.support import cpp_loader
-from tests.support.saving import ROWS, assert_same, floats, names, nodes
+from tests.support.saving import ROWS, assert_same, decline, floats, names, nodes
 
 PARAMS = {"rate": np.float32([0.01, 0.02, 0.03, 0.04])}
 OLD_PYTHONS = list(filter(None, os.environ.get("JAX2TF_OLD_PYTHONS", "").split(os.pathsep)))
@@ -209,7 +208,7 @@ def test_the_probe_fails_on_a_module_that_cannot_be_read(report, tmp_path):
     ids=["in a loop", "several"],
 )
 def test_regions_become_one_program(tmp_path, monkeypatch, sums):
-    monkeypatch.delitem(RULES, "cumsum")
+    decline(monkeypatch, "cumsum")
     fn = lambda x: jnp.sin(sums(x))
     report = jax2tf.save(tmp_path, fn, [ROWS])
     assert report.needs_xla and report.reason.startswith("one XLA program")

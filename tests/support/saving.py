@@ -10,6 +10,8 @@ import tensorflow as tf
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 import jax2tf
+from jax2tf.primitives.emit.registry import Rule
+from jax2tf.primitives.rules import RULES, Declined
 
 ROWS = tf.TensorSpec([None, 4])
 
@@ -53,3 +55,12 @@ def without_jax(script, *args, python=sys.executable):
     """Starts a script in a process where JAX cannot be imported."""
     guard = "import sys; sys.modules.update(jax=None, jaxlib=None, keras=None)\n"
     return subprocess.Popen([python, "-P", "-c", guard + script, *map(str, args)])
+
+
+def decline(monkeypatch, name):
+    """Leaves a primitive without plain ops for one test."""
+
+    def declining(ctx, *operands, **params):
+        raise Declined("it has no rule")
+
+    monkeypatch.setitem(RULES, name, Rule(declining, False, None, None))
