@@ -34,6 +34,7 @@ class Profile:
     is_graph_def: bool = True  # which Grappler rewrites, and tf2onnx may read
     has_onednn: bool = True
     has_xla: bool = True
+    matmul_drops_relu: bool = False  # by a matrix that is no constant; BatchMatMulV3 keeps it
     fuses_textbook_forms: bool = False  # gelu and layer norm, if they divide by their square roots
 
     # The faults of its own kernels.
@@ -63,6 +64,7 @@ LITE = Profile(
     is_graph_def=False,
     has_onednn=False,
     has_xla=False,
+    matmul_drops_relu=True,
     sums_in_turn=True,
     longest_row=4096,
     maximum_drops_nan=True,

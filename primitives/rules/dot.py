@@ -97,10 +97,10 @@ def _multiply(
     little_work = a.dtype == np.float32 and (1 in (rows, columns) or products <= 32 * SMALL)
 
     def matmul(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
-        if a.shape.rank == 2:
+        if a.shape.rank == 2 and not ctx.target.matmul_drops_relu:
             return tf.raw_ops.MatMul(a=a, b=b, transpose_a=transpose_a, transpose_b=transpose_b)
         # oneDNN takes over the other version only, and TensorFlow.js reads only that one.
-        if little_work and ctx.target.has_executor_ops:
+        if a.shape.rank == 2 or (little_work and ctx.target.has_executor_ops):
             return tf.raw_ops.BatchMatMulV3(
                 x=a, y=b, Tout=a.dtype, adj_x=transpose_a, adj_y=transpose_b
             )

@@ -2,6 +2,9 @@
 
 import dataclasses
 import functools
+import os
+import subprocess
+import sys
 
 import equinox as eqx
 import flax.linen as nn
@@ -189,3 +192,41 @@ def test_nnx_statistics_and_dropout_advance(tmp_path, nnx):
     for x in normal(2, 5, 4):
         assert_close(model["train"](x=x)["output_0"], net(x))
         assert_close(model["mean"]()["output_0"], net.layers[1].mean[...])
+
+
+@pytest.mark.slow
+def test_the_complex_state_of_a_linear_recurrence(tmp_path):
+    decay = np.exp(-0.1 + 1j * normal(8)).astype(np.complex64)
+    hidden, want = jax.new_ref(jnp.zeros(8, jnp.complex64)), 0
+
+    def step(x):
+        hidden[...] = decay * hidden[...] + x
+        return hidden[...].real
+
+    report = jax2tf.save_tflite(tmp_path / "m.tflite", step, [tf.TensorSpec([8])])
+    run = signatures(report.path)["serving_default"]
+    for x in normal(3, 8):
+        want = decay * want + x
+        assert_close(run(x=x)["output_0"], want.real)
+
+
+KERAS = """
+import sys
+import keras, numpy as np, tensorflow as tf, jax2tf
+from ai_edge_litert.interpreter import Interpreter
+
+net = keras.Sequential([keras.Input([3, 4], batch_size=1), keras.layers.LSTM(32, stateful=True)])
+jax2tf.save_tflite(sys.argv[1], net, [tf.TensorSpec([1, 3, 4], name="x")])
+run = Interpreter(sys.argv[1]).get_signature_runner("serving_default")
+x = np.ones((1, 3, 4), "float32")
+answers = [run(x=x)["output_0"] for _ in range(3)]
+np.testing.assert_allclose(answers, [net(x) for _ in range(3)], atol=1e-5)
+assert not np.allclose(answers[0], answers[1])
+"""
+
+
+@pytest.mark.slow
+def test_a_stateful_keras_layer(tmp_path):
+    """Keras chooses its back end once in a process."""
+    env = os.environ | {"KERAS_BACKEND": "jax"}
+    subprocess.run([sys.executable, "-c", KERAS, tmp_path / "m.tflite"], env=env, check=True)

@@ -100,3 +100,39 @@ def test_weights_may_outgrow_a_flatbuffer(tmp_path, monkeypatch, quantize):
     assert any(buffer.offset for buffer in model.buffers) == (quantize is None)
     got = runner(report.path)(x=x)["output_0"]
     np.testing.assert_allclose(got, x @ MATRIX, atol=0.05 if quantize else 1e-5)
+
+
+def test_a_product_keeps_its_activation_whatever_it_multiplies_by(tmp_path):
+    packed = np.asarray(normal(256, 8).astype(jnp.int4))
+
+    def fn(weights, x, y):
+        matrix, packed = weights
+        return {
+            "weight": jax.nn.relu(x @ matrix),
+            "biased": jnp.clip((x + 1) @ matrix + normal(128), 0, 6),
+            "input": jax.nn.relu(x @ y),
+            "packed": jax.nn.relu(x @ packed.astype(float)),
+        }
+
+    inputs = [batch(256), tf.TensorSpec([256, 3])]
+    report = jax2tf.save_tflite(tmp_path / "m.tflite", fn, inputs, (MATRIX, packed))
+    assert (report.ops["FULLY_CONNECTED"], report.ops["ADD"], report.ops["RELU"]) == (3, 1, 1)
+    x, y = normal(2, 256), normal(256, 3)
+    got = runner(report.path)(x=x, y=y)
+    for name, want in fn((MATRIX, packed), x, y).items():
+        assert_close(got[name], want, atol=1e-4, err_msg=name)
+
+
+def test_a_bias_fuses_with_its_layer_only_if_it_is_the_same_for_each_row(tmp_path):
+    def fn(weights, x):
+        heads = jnp.einsum("btd,dhk->bthk", x, weights.reshape(256, 4, 32))
+        return {
+            "heads": jax.nn.relu(heads + normal(4, 32)),
+            "rows": jax.nn.relu((x + 1) @ weights + normal(128, 1)),
+        }
+
+    report = jax2tf.save_tflite(tmp_path / "m", fn, [tf.TensorSpec([1, 128, 256])], MATRIX)
+    assert (report.ops["FULLY_CONNECTED"], report.ops["ADD"]) == (2, 2)
+    got = runner(report.path)(x=normal(1, 128, 256))
+    for name, want in fn(MATRIX, normal(1, 128, 256)).items():
+        assert_close(got[name], want, atol=1e-4, err_msg=name)

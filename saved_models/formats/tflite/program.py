@@ -12,11 +12,16 @@ from jax2tf.primitives.program import Program, Weight
 from ...capture.traced_signature import TracedSignature
 
 _LARGE_SIZE = 1024
+_STORED_AS_THEY_ARE = ("float32", "float16", "bfloat16", "int32", "int16", "int8", "uint8")
 
 
 def is_large(array: np.ndarray) -> bool:
-    """A vector never is, since the converter must see a bias to fuse it with its layer."""
-    return array.size >= _LARGE_SIZE and array.size not in array.shape
+    """Whether to keep a weight from the converter, which must see a bias to fuse it.
+
+    It must also see the types that LiteRT packs or lacks, such as int4, to widen them.
+    """
+    is_vector = array.size in array.shape
+    return array.size >= _LARGE_SIZE and not is_vector and array.dtype.name in _STORED_AS_THEY_ARE
 
 
 def lite_program(function: TracedSignature, unfrozen: Collection[Hashable] = ()) -> Program:

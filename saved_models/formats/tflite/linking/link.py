@@ -43,9 +43,9 @@ def link(content: bytes, ports: Mapping[str, Ports], state: Sequence[Variable]) 
         if variables:
             variables.connect(graph, reads, writes)
     propagate_weights(edit)
-    share_weights(edit)
     if variables and RESET_SIGNATURE not in ports:
         variables.add_reset_signature()
+    share_weights(edit)
     edit.compact()
     return write_model(edit.model)
 

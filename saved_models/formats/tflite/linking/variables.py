@@ -25,7 +25,6 @@ class Variables:
 
     def __init__(self, edit: Editor, variables: Sequence[Variable]) -> None:
         self._edit, self._variables = edit, variables
-        self._buffers: dict[Variable, int] = {}
         self._initializer = self._add_initializer("initialize")
 
     def connect(
@@ -78,10 +77,7 @@ class Variables:
         edit, array, name = self._edit, variable.initial, f"{variable.name}/initial"
         elements = np.ascontiguousarray(array).reshape(-1, 1).view(np.uint8)
         if array.size == 1 or (elements != elements[0]).any():
-            tensor = edit.add_constant(graph, array, name)
-            added = graph.tensors[tensor]
-            added.buffer = self._buffers.setdefault(variable, added.buffer)
-            return tensor
+            return edit.add_constant(graph, array, name)
         element = edit.add_constant(graph, array.flat[:1], f"{name}/element")
         shape = edit.add_constant(graph, np.int32(array.shape), f"{name}/shape")
         tensor = edit.add_tensor(
