@@ -109,7 +109,9 @@ def test_a_fault_in_a_loop_or_a_branch(failure, fn, spec, when):
 
 
 @pytest.mark.slow
-def test_the_first_of_many_small_faults_is_named(failure):
+def test_the_first_of_many_small_faults_is_named(failure, monkeypatch):
+    monkeypatch.setattr(search, "_OVERLAP", 1)
+
     def fn(x):
         for i in range(4):
             with jax.named_scope(f"block{i}"):
@@ -122,7 +124,7 @@ def test_the_first_of_many_small_faults_is_named(failure):
 @pytest.mark.slow
 def test_a_difference_that_does_no_harm_is_passed_over(failure, convert_as):
     convert_as("neg", lambda ctx, x: x)
-    assert re.search(SINE, failure(lambda x: sine(jnp.cos(-x))))
+    assert re.search(SINE, failure(lambda x: sine(jax2tf.call_tf(tf.cos)(-x)), ROWS))
 
 
 def test_a_wrong_fused_op_is_traced_to_its_pass(failure, convert_as):
@@ -203,6 +205,7 @@ def test_a_search_that_fails_or_never_ends_hides_nothing(failure, monkeypatch):
     released = threading.Event()
     monkeypatch.setattr(search, "from_jaxpr", lambda jaxpr: released.wait())
     monkeypatch.setattr(explain, "_SECONDS", 0.1)
+    monkeypatch.setattr(explain, "_TIMES_THE_EXPORT", 0)
     try:
         assert re.search("differs from JAX.*\n.*was stopped", failure(sine))
     finally:

@@ -40,8 +40,8 @@ def reading(path: Path, kind: str) -> Iterator[None]:
             problem = f"{pointer} is only a Git LFS pointer. Run `git lfs pull` to get the file."
         else:
             problem = (
-                f"cannot read {path} as {kind} ({first_line(error):.200}). It may be cut short, "
-                "so copy it again."
+                f"cannot read {path} as {kind} ({first_line(error):.200}). If it was cut "
+                "short, copy it again."
             )
         raise ModelError(problem) from error
 

@@ -94,7 +94,7 @@ def _picked(tree: Any, key: str | None) -> Any:
 
 def _described(tree: Any) -> str:
     if isinstance(tree, Mapping):
-        more = ", ..." if len(tree) > _MAX_KEYS else ""
+        more = " and more" if len(tree) > _MAX_KEYS else ""
         return f"a dict with the keys {', '.join(map(repr, list(tree)[:_MAX_KEYS]))}{more}"
     if isinstance(tree, list | tuple):
         return f"a list of {len(tree)}"

@@ -17,7 +17,8 @@ from .search import Finding, Search
 from .sides import PlainOps, Side
 
 _SECONDS = 60.0
-_OUT_OF_TIME = f"The search for the equation at fault was stopped after {_SECONDS:.0f} seconds."
+_TIMES_THE_EXPORT = 3  # for a model that took long to convert and to check
+_OUT_OF_TIME = "The search for the equation at fault was stopped, as it took too long."
 _CAPTURED_WRONGLY = (
     "The traced program differs even when JAX runs it, so no equation was converted wrongly. "
     "Check that fn computes the same for every size and in every call."
@@ -32,18 +33,20 @@ def explaining_mismatches(sides: Sequence[Side], otherwise: str) -> Iterator[Non
       sides: the stages of the conversion that can be tried apart, in their order.
       otherwise: where the fault is if it shows in none of them.
     """
+    start = time.monotonic()
     try:
         yield
     except Mismatch as mismatch:
         begin_stage("Looking for the equation at fault")
-        text = _Inquiry(sides, otherwise).account(mismatch)
+        seconds = max(_SECONDS, _TIMES_THE_EXPORT * (time.monotonic() - start))
+        text = _Inquiry(sides, otherwise, seconds).account(mismatch)
         raise VerificationError(f"{mismatch}\n{text}".rstrip()) from mismatch.__cause__
 
 
 class _Inquiry:
-    def __init__(self, sides: Sequence[Side], otherwise: str) -> None:
+    def __init__(self, sides: Sequence[Side], otherwise: str, seconds: float) -> None:
         self._sides, self._otherwise = sides, otherwise
-        self._end = time.monotonic() + _SECONDS
+        self._end = time.monotonic() + seconds
         self._finding, self._outcome = Finding(""), _OUT_OF_TIME
 
     def account(self, mismatch: Mismatch) -> str:

@@ -12,15 +12,18 @@ import numpy as np
 
 from jax2tf._base.dtypes import to_tf
 from jax2tf._base.sizes import Sizes
-from jax2tf.primitives.ir import Graph, Node, Value
+from jax2tf.primitives.ir import Graph, Node, Value, profiles
 
 from .pieces import Known, Run, cut, in_jax
-from .sides import Side
+from .sides import PlainOps, Side
 
 type Arrays = MutableMapping[Value, np.ndarray]
 type Body = Callable[..., list[np.ndarray]]
 # From the whole program to one of its bodies: each loop or branch, and the body of it to enter.
 type Path = Sequence[tuple[Node, Graph]]
+
+# JAX cannot export one for open sizes, and would only hand it to TensorFlow anyway.
+_TF_CALL = "call_tf"
 
 
 class Hybrid:
@@ -35,7 +38,7 @@ class Hybrid:
         self.steps: dict[Node, int] = {}
         self._args, self._end = args, end
         self._compiled: dict[tuple[Side | None, Graph, int, int], tuple[Graph, Run]] = {}
-        self._cuts = collections.defaultdict[Graph, list[int]](list)
+        self._cuts = {body: _around_tf_calls(body) for body in graph.nested()}
 
     def run(self, path: Path, visit: Callable[[Arrays], None]) -> list[np.ndarray]:
         """The program's results. Each time, `visit` computes the body that `path` ends in."""
@@ -67,6 +70,8 @@ class Hybrid:
             piece = cut(graph, start, stop)
             if not piece.outputs:
                 return {}
+            if not side and piece.nodes[0].op == _TF_CALL:
+                side = PlainOps(profiles.EXECUTOR, count=0)
             self._compiled[key] = piece, (side.compile if side else in_jax)(piece, self.known)
         piece, run = self._compiled[key]
         return dict(zip(piece.outputs, run(_read(arrays, piece.inputs)), strict=True))
@@ -134,6 +139,11 @@ class Hybrid:
     def _look_at_the_clock(self) -> None:
         if time.monotonic() > self._end:
             raise TimeoutError
+
+
+def _around_tf_calls(graph: Graph) -> list[int]:
+    calls = [index for index, node in enumerate(graph.nodes) if node.op == _TF_CALL]
+    return sorted({*calls, *(index + 1 for index in calls)})
 
 
 def _read(arrays: Arrays, values: Iterable[Value]) -> list[np.ndarray]:

@@ -6,9 +6,11 @@ passes over a difference that does no harm, such as the sign of an eigenvector. 
 wrong fusion, which is made only once the last equation of its pattern is converted.
 """
 
+import bisect
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+import functools
+from collections.abc import Generator, Iterator, Sequence
 from typing import NamedTuple
 
 import jax
@@ -36,6 +38,8 @@ from .sides import PlainOps, Side
 
 # The share of an output's tolerance that one equation's rounding stays below.
 _ROUNDING = 0.25
+# A pattern has fewer equations than this, so a probe seldom needs to convert earlier ones.
+_OVERLAP = 40
 
 
 class _Broken(Exception):
@@ -78,52 +82,62 @@ class Search:
             },
         )
         self._hybrid = Hybrid(graph, suspect.args, known, end)
-        self._in_jax = self._hybrid.run([], self._converting(None, graph, 0))
+        self._in_jax = self._hybrid.run(
+            [], functools.partial(self._hybrid.in_jax, graph, 0, len(graph.nodes))
+        )
 
     def is_captured_wrongly(self) -> bool:
         """Whether the program gives a wrong output though JAX itself runs it."""
         return self._is_wrong(self._in_jax)
 
     def shows_in(self, side: Side) -> bool:
-        return self._fails(side, [], len(self._hybrid.graph.nodes))
+        return self._fails(side, [], range(len(self._hybrid.graph.nodes)))
 
     def findings(self, side: Side) -> Iterator[Finding]:
         """Ever closer accounts of a fault that shows in `side`."""
         path: Path = []
         while True:
             nodes = self._graph(path).nodes
-            right, wrong = 0, len(nodes)
-            while wrong - right > 1:
-                first, last = _named(nodes[right]), _named(nodes[wrong - 1])
-                yield Finding(f"The two sides first part somewhere from {first} to {last}.")
-                middle = (right + wrong) // 2
-                if self._fails(side, path, middle):
-                    wrong = middle
-                else:
-                    right = middle
-            node = nodes[right]
+            span = yield from self._bisect(side, path, _OVERLAP)
+            if span.start and not self._fails(side, path, span):  # distant equations have a part
+                span = yield from self._bisect(side, path, len(nodes))
+            node = nodes[span[-1]]
             yield Finding(f"The two sides first part at {_named(node)}.")
             for body in node.bodies:
-                if self._fails(side, [*path, (node, body)], len(body.nodes)):
+                if self._fails(side, [*path, (node, body)], range(len(body.nodes))):
                     path = [*path, (node, body)]
                     break
             else:
-                yield from self._causes(side, path, right)
+                yield from self._causes(side, path, span)
                 return
 
-    def _causes(self, side: Side, path: Path, index: int) -> Iterator[Finding]:
+    def _bisect(self, side: Side, path: Path, overlap: int) -> Generator[Finding, None, range]:
+        """The nodes up to the one at fault. Of those that have passed, `overlap` are converted."""
         nodes = self._graph(path).nodes
+        right, wrong = 0, len(nodes)
+        while wrong - right > 1:
+            first, last = _named(nodes[right]), _named(nodes[wrong - 1])
+            yield Finding(f"The two sides seem to part between {first} and {last}.")
+            middle = (right + wrong) // 2
+            if self._fails(side, path, range(max(0, right - overlap), middle)):
+                wrong = middle
+            else:
+                right = middle
+        return range(max(0, right - overlap), wrong)
+
+    def _causes(self, side: Side, path: Path, span: range) -> Iterator[Finding]:
+        nodes, index = self._graph(path).nodes, span[-1]
         bare = dataclasses.replace(side, count=0) if isinstance(side, PlainOps) else side
-        alone = self._difference(bare, path, [(index, index + 1)])
+        alone = self._difference(bare, path, [span[-1:]])
         if alone.is_beyond_rounding:
             cause = f"It differs on JAX's own operands, so the fault is in {side.name}."
             yield _account(alone, cause)
             # The same fault may show earlier, where it is too small to spoil an output by itself.
-            spans = [(i, i + 1) for i in range(index) if nodes[i].op == alone.node.op]
+            spans = [range(i, i + 1) for i in range(index) if nodes[i].op == alone.node.op]
             if spans and (earlier := self._difference(bare, path, spans)).is_beyond_rounding:
                 yield _account(earlier, cause)
             return
-        found = self._difference(side, path, [(0, index + 1)])
+        found = self._difference(side, path, [span])
         yield _account(found, "")
         if not found.is_beyond_rounding:
             cause = "That is only rounding, which the program magnifies or `tolerance` forbids."
@@ -131,42 +145,38 @@ class Search:
         elif not isinstance(side, PlainOps):
             cause = "Alone it is right, so it is fused wrongly or magnifies earlier rounding."
             yield _account(found, cause)
-        elif self._fails(bare, path, index + 1):
+        elif self._fails(bare, path, span):
             cause = "Its rule is right on JAX's own operands, but it magnifies smaller errors."
             yield _account(found, cause)._replace(is_fault=False)
         else:
-            name = self._pass_at_fault(side, path, index + 1)
+            name = self._pass_at_fault(side, path, span)
             cause = f"Its rule is right, and the error comes with the pass '{name}'."
             yield _account(found, cause)
 
-    def _pass_at_fault(self, side: PlainOps, path: Path, stop: int) -> str:
-        right, wrong = 0, len(side.passes)
-        while wrong - right > 1:
-            middle = (right + wrong) // 2
-            if self._fails(dataclasses.replace(side, count=middle), path, stop):
-                wrong = middle
-            else:
-                right = middle
-        return side.passes[right].name
+    def _pass_at_fault(self, side: PlainOps, path: Path, span: range) -> str:
+        def fails_after(count: int) -> bool:
+            return self._fails(dataclasses.replace(side, count=count), path, span)
+
+        counts = range(1, len(side.passes))
+        return side.passes[bisect.bisect_left(counts, True, key=fails_after)].name
 
     def _graph(self, path: Path) -> Graph:
         return path[-1][1] if path else self._hybrid.graph
 
-    def _fails(self, side: Side, path: Path, stop: int) -> bool:
-        """Whether an output is wrong when `side` computes the body's nodes up to `stop`."""
+    def _fails(self, side: Side, path: Path, span: range) -> bool:
+        """Whether an output is wrong when `side` computes these nodes of the body."""
+        graph = self._graph(path)
+
+        def visit(arrays: Arrays) -> None:
+            self._hybrid.in_jax(graph, 0, span.start, arrays)
+            arrays.update(self._results(side, graph, span.start, span.stop, arrays))
+            self._hybrid.in_jax(graph, span.stop, len(graph.nodes), arrays)
+
         try:
-            results = self._hybrid.run(path, self._converting(side, self._graph(path), stop))
+            results = self._hybrid.run(path, visit)
         except _Broken:
             return True
         return self._is_wrong(results)
-
-    def _converting(self, side: Side | None, graph: Graph, stop: int) -> Callable[[Arrays], None]:
-        def visit(arrays: Arrays) -> None:
-            if side:
-                arrays.update(self._results(side, graph, 0, stop, arrays))
-            self._hybrid.in_jax(graph, stop, len(graph.nodes), arrays)
-
-        return visit
 
     def _results(self, side: Side, graph: Graph, start: int, stop: int, arrays: Arrays) -> Arrays:
         try:
@@ -192,15 +202,16 @@ class Search:
         except tf.errors.OpError, VerificationError:  # in postprocess, or another shape
             return True
 
-    def _difference(self, side: Side, path: Path, spans: Sequence[tuple[int, int]]) -> _Difference:
+    def _difference(self, side: Side, path: Path, spans: Sequence[range]) -> _Difference:
         """The first difference beyond rounding in a span given JAX's values, or the largest."""
         graph, hybrid = self._graph(path), self._hybrid
-        found = _Difference(False, -1.0, "its result is JAX's", graph.nodes[spans[0][1] - 1])
+        found = _Difference(False, -1.0, "its result is JAX's", graph.nodes[spans[0][-1]])
 
         def visit(arrays: Arrays) -> None:
             nonlocal found
             done = 0
-            for start, stop in spans:
+            for span in spans:
+                start, stop = span.start, span.stop
                 hybrid.in_jax(graph, done, start, arrays)
                 hybrid.in_jax(graph, start, stop, arrays)
                 done, node = stop, graph.nodes[stop - 1]
