@@ -10,6 +10,7 @@ import tensorflow as tf
 from tensorflow.python.framework.function import Defun
 
 import jax2tf
+from jax2tf._compat.jax.jaxprs import place
 from jax2tf._compat.tensorflow import graphs, saving, sessions, startup, tf_runtime
 
 
@@ -72,3 +73,13 @@ def test_a_call_of_a_tensorflow_1_function_is_read_and_copied():
     assert "Mul" in {op.type for op in graphs.function_graph(y.op, "twice").get_operations()}
     with tf.Graph().as_default(), tf.compat.v1.Session() as session:
         assert session.run(graphs.copy_op(y.op, [tf.constant(4.0)]).outputs) == [8]
+
+
+def test_an_equations_place_has_its_scopes_without_the_transformations():
+    def block(x):
+        with jax.named_scope("outer"):
+            return jax.vmap(jax.named_scope("inner")(jax.lax.sin))(x)
+
+    (equation,) = jax.make_jaxpr(block)(np.ones(2)).eqns
+    line = block.__code__.co_firstlineno + 2
+    assert place(equation) == f"{__file__}:{line} (in outer/inner)"
