@@ -35,8 +35,8 @@ from .verify.accuracy import Reduction
 from .verify.checks import Checked, Checks, XlaFormError
 from .verify.fault.explain import explaining_mismatches
 from .verify.fault.sides import PlainOps, Side, Xla
-from .verify.reference import Tolerance
 from .verify.rows import proof
+from .verify.tolerance import Tolerance
 
 _BACKENDS = ("auto", "tf", "xla", "fastest")
 _DEFAULT_RELEASE = "2.18"

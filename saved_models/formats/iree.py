@@ -19,7 +19,7 @@ from jax2tf._xla import Target, portable_rules, refuse_jaxlib_kernels, written_f
 from ..capture.signature import Signature
 from ..capture.traced_signature import TracedSignature
 from ..runtime.iree import IreeEngine
-from ..verify.reference import Tolerance
+from ..verify.tolerance import Tolerance
 from .model_file import FileReport, publishing_model
 
 # IREE compiles the ops that this TensorFlow reads: no sharding dialect and no composites.

@@ -24,7 +24,8 @@ from ..store.publishing.draft import publishing_file
 from ..store.tensors import Tensor
 from ..verify.accuracy import LayerError, Reduction
 from ..verify.fault.explain import explaining_mismatches
-from ..verify.reference import Reference, Tolerance
+from ..verify.reference import Reference
+from ..verify.tolerance import Tolerance
 from .trials import SIDES
 
 _MAX_LINE = 80
@@ -118,7 +119,9 @@ def publishing_model(
         begin_stage(f"Converting to {runtime}")
         try:
             warnings = [text for function in functions for text in function.standalone.warnings]
-            with explaining_mismatches(sides, f"{runtime}'s converter or runtime"):
+            with explaining_mismatches(
+                sides, f"{runtime}'s converter or runtime", if_reduced=False
+            ):
                 yield ModelFile(Path(path), draft, runtime, functions, reference, warnings)
         except EngineError as error:
             raise ConversionError(f"{runtime}'s runtime cannot run the model: {error}") from None

@@ -20,8 +20,9 @@ from . import examples, failing_requests
 from .accuracy import Reduction
 from .compare import differing, never_compared
 from .deadline import Deadline
-from .reference import Passed, Reference, Request, Tolerance
+from .reference import Passed, Reference, Request
 from .replay import OnTrial, loaded
+from .tolerance import Tolerance
 
 _OPT_IN = "store_examples=True stores your own examples instead."
 

@@ -31,9 +31,9 @@ from .accuracy import Accuracy, Reduction, check_reduced
 from .deadline import Deadline
 from .fault.mismatch import Mismatch, Suspect
 from .precision import RANDOM, output_tolerances
+from .tolerance import Tolerance, accepted_errors
 
 type Request = tuple[TracedSignature, NamedArrays]
-type Tolerance = float | Mapping[str, float] | None
 
 _MAX_NUDGED_RUNS = 12
 
@@ -59,7 +59,7 @@ class Reference:
     def __init__(self, functions: Sequence[TracedSignature], tolerance: Tolerance = None) -> None:
         self._functions = functions
         self._tolerances = output_tolerances(functions)
-        self._accepted = _accepted_errors(functions, tolerance)
+        self._accepted = accepted_errors(functions, tolerance)
         self._programs: dict[Hashable, _Program] = {}
         self._deadline: Deadline | None = None
         self._run([(f, request) for f in functions for request in examples.requests(f)])
@@ -371,34 +371,3 @@ def _numbers(case: Case, name: str) -> float:
     if not array.size or name in case.from_nan:
         return 0.0
     return float(np.isfinite(array).mean()) if compare.is_inexact(array.dtype) else 1.0
-
-
-def _accepted_errors(
-    functions: Sequence[TracedSignature], tolerance: Tolerance
-) -> dict[str, dict[str, float]]:
-    """The absolute error that the user accepts, for the outputs that `tolerance` covers."""
-    values = tolerance.values() if isinstance(tolerance, Mapping) else [tolerance]
-    if tolerance is not None and not all(map(_is_error_size, values)):
-        raise ValueError(
-            "tolerance must be a number from 0 up, or a dict of them by the outputs' names, but "
-            f"got {tolerance!r:.80}."
-        )
-    known = sorted({name for function in functions for name in function.outputs})
-    if isinstance(tolerance, Mapping) and (unknown := [n for n in tolerance if n not in known]):
-        raise ValueError(f"tolerance names {unknown[0]!r:.80}, but the outputs are {known}.")
-    return {function.name: _covered(function, tolerance) for function in functions}
-
-
-def _covered(function: TracedSignature, tolerance: Tolerance) -> dict[str, float]:
-    if isinstance(tolerance, Mapping):
-        return {name: float(tolerance[name]) for name in function.outputs if name in tolerance}
-    return {
-        name: float(tolerance)
-        for name, spec in zip(function.outputs, jax.tree.leaves(function.results))
-        if tolerance is not None and (spec.dtype.is_floating or spec.dtype.is_complex)
-    }
-
-
-def _is_error_size(value: Any) -> bool:
-    is_number = isinstance(value, int | float | np.integer | np.floating)
-    return is_number and not isinstance(value, bool) and value >= 0

@@ -4,6 +4,7 @@ import pickle
 import re
 import threading
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -145,6 +146,15 @@ def test_a_rule_that_is_wrong_only_for_open_sizes(failure, convert_as):
     convert_as("sine", lambda ctx, x: tf.sin(x) if x.shape[0] else tf.sin(x)[:1])
     text = failure(lambda x: jnp.exp(sine(x)), ROWS, backend="tf")
     assert re.search(SINE + r".*has shape \(1, 4\), where JAX gives \(3, 4\)", text)
+
+
+@pytest.mark.slow
+def test_a_program_with_a_check_and_a_print(failure):
+    def fn(x):
+        jax.debug.print("{}", x)
+        return sine(eqx.error_if(x, (x > 100).any(), "too large"))
+
+    assert re.search(SINE, failure(fn, ROWS))
 
 
 @pytest.mark.slow

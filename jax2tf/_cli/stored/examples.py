@@ -80,8 +80,8 @@ def _requests(path: Path, arguments: tuple[Any, ...], arrays: list[np.ndarray]) 
         counts = list(map(len, stacks))
         if len(set(counts)) > 1:
             raise UsageError(f"the arrays in {path} hold unequal numbers of requests: {counts}.")
-        return [tree.unflatten(request) for request in zip(*stacks)]
-    return [tree.unflatten(arrays)]  # `save` explains a shape that does not fit
+        return [jax.tree.unflatten(tree, request) for request in zip(*stacks)]
+    return [jax.tree.unflatten(tree, arrays)]  # `save` explains a shape that does not fit
 
 
 def _fits(spec: Any, array: np.ndarray) -> bool:

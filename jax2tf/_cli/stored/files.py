@@ -63,7 +63,8 @@ def read_safetensors(path: Path) -> dict[str, np.ndarray]:
 
 def read_npz(path: Path) -> dict[str, np.ndarray] | list[np.ndarray]:
     """The arrays as they were given to `np.savez`: by name, or by position."""
-    with reading(path, "an .npz file"), np.lib.npyio.NpzFile(path, allow_pickle=False) as file:
+    with reading(path, "an .npz file"), path.open("rb") as stream:
+        file = np.lib.npyio.NpzFile(stream, allow_pickle=False)
         arrays = {name: _member(file, name, path) for name in file.files}
     if not arrays:
         raise ModelError(f"{path} holds no arrays.")

@@ -20,7 +20,7 @@ from ...capture.signature import Signature
 from ...capture.traced_signature import TracedSignature
 from ...runtime.engine import EngineError
 from ...runtime.onnx import OnnxEngine
-from ...verify.reference import Tolerance
+from ...verify.tolerance import Tolerance
 from ..model_file import FileReport, publishing_model
 from ..sources import Sources
 from .converter import Untranslated, to_onnx

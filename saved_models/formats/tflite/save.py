@@ -8,7 +8,7 @@ from jax2tf._base.errors import import_extra
 from jax2tf._base.types import PyTree, StrPath
 
 from ...capture.signature import EntryPoint, named_signatures
-from ...verify.reference import Tolerance
+from ...verify.tolerance import Tolerance
 from ..model_file import FileReport, publishing_model
 from .conversion import Conversion
 from .further_calls import with_further_calls

@@ -26,17 +26,22 @@ _CAPTURED_WRONGLY = (
 
 
 @contextlib.contextmanager
-def explaining_mismatches(sides: Sequence[Side], otherwise: str) -> Iterator[None]:
+def explaining_mismatches(
+    sides: Sequence[Side], otherwise: str, *, if_reduced: bool = True
+) -> Iterator[None]:
     """Looks for the cause of a failed verification that leaves the block.
 
     Args:
       sides: the stages of the conversion that can be tried apart, in their order.
       otherwise: where the fault is if it shows in none of them.
+      if_reduced: False if a model in a lower precision has passed in full precision before.
     """
     start = time.monotonic()
     try:
         yield
     except Mismatch as mismatch:
+        if mismatch.is_reduced and not if_reduced:
+            raise VerificationError(str(mismatch)) from mismatch.__cause__
         begin_stage("Looking for the equation at fault")
         seconds = max(_SECONDS, _TIMES_THE_EXPORT * (time.monotonic() - start))
         text = _Inquiry(sides, otherwise, seconds).account(mismatch)

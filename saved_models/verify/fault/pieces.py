@@ -45,7 +45,7 @@ def cut(graph: Graph, start: int, stop: int) -> Graph:
 def in_jax(piece: Graph, known: Known) -> Run:
     """The piece as `jax.jit` computes it."""
     jaxpr = to_jaxpr(piece)
-    call: Callable[..., Any] = jax.jit(lambda _, *args: core.jaxpr_as_fun(jaxpr)(*args))
+    call: Any = jax.jit(lambda _, *args: core.jaxpr_as_fun(jaxpr)(*args))
     # An empty array of shape (0, b, h) tells an export its dimension variables.
     sizes = np.zeros((0, *known.sizes.values()), np.float32)
     if known.scope:
@@ -62,7 +62,7 @@ def in_jax(piece: Graph, known: Known) -> Run:
 
 def _as_traced(array: np.ndarray, value: Value) -> Any:
     if is_key(value.dtype):
-        return jax.random.wrap_key_data(array, dtype=value.dtype)
+        return jax.random.wrap_key_data(jax.numpy.asarray(array), dtype=value.dtype)
     return np.zeros(array.shape, value.dtype) if value.dtype == jax.dtypes.float0 else array
 
 

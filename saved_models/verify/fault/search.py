@@ -20,7 +20,6 @@ import tensorflow as tf
 
 from jax2tf._base.errors import VerificationError
 from jax2tf._base.sizes import Sizes
-from jax2tf._compat.jax.high_level import expanded
 from jax2tf._compat.jax.jaxprs import place
 from jax2tf.primitives.ir import Graph, Node, from_jaxpr
 from jax2tf.primitives.ir.editor import remove_dead_nodes
@@ -68,7 +67,7 @@ class Search:
     def __init__(self, suspect: Suspect, end: float) -> None:
         self._suspect, function = suspect, suspect.function
         traced = function.traced
-        graph = from_jaxpr(expanded(traced.jaxpr))
+        graph = from_jaxpr(function.standalone.jaxpr)
         remove_dead_nodes(graph, set())
         operands = suspect.args[len(traced.parameters) :][: len(function.avals)]
         dims = [d for aval in function.avals for d in aval.shape if jax.export.is_symbolic_dim(d)]
@@ -192,7 +191,8 @@ class Search:
         function, _, case, names = self._suspect
         count = function.traced.out_tree.num_leaves
         if not names:
-            state = zip(results[count:], self._in_jax[count:])
+            end = len(function.traced.jaxpr.outvars)  # the state of its checks follows
+            state = zip(results[count:end], self._in_jax[count:end])
             return any(_is_beyond(1, got, want) for got, want in state)
         try:
             with function.restoring_variables():
