@@ -79,4 +79,9 @@ class _Variables(Store):
 def _variables_of(item: Any) -> list[keras.Variable]:
     if isinstance(item, keras.random.SeedGenerator):
         return [item.state]
-    return [item] if isinstance(item, keras.Variable) else item.variables
+    if isinstance(item, keras.Variable):
+        return [item]
+    # A layer's variables leave out what a stateful RNN carries from one call to the next.
+    carried = [x.states for x in item._flatten_layers() if isinstance(x, keras.layers.RNN)]
+    states = [v for v in keras.tree.flatten(carried) if isinstance(v, keras.Variable)]
+    return [*item.variables, *states]
