@@ -1,4 +1,4 @@
-"""distilgpt2 in LiteRT, with its KV cache as state. `python -m examples.gpt2_on_device FILE TEXT`"""
+"""distilgpt2 in LiteRT, with a KV cache as state. `python -m examples.gpt2_on_device FILE TEXT`"""
 
 import sys
 from collections.abc import Callable

@@ -20,7 +20,8 @@ from ..sources import Sources
 from .linking.link import link
 from .operators import Operator, count_operators, read_operators
 from .program import shared_programs
-from .pure_function import pure_function, state_variables
+from .pure_function import pure_function
+from .state import state_variables
 
 
 class Conversion:

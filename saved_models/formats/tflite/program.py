@@ -10,6 +10,7 @@ from jax2tf.primitives.passes.lite.sum_of_squares import hide_normalization
 from jax2tf.primitives.program import Program, Weight
 
 from ...capture.traced_signature import TracedSignature
+from .state import with_real_state
 
 _LARGE_SIZE = 1024
 _STORED_AS_THEY_ARE = ("float32", "float16", "bfloat16", "int32", "int16", "int8", "uint8")
@@ -32,7 +33,7 @@ def lite_program(function: TracedSignature, unfrozen: Collection[Hashable] = ())
         if p.key not in unfrozen
     }
     with function.dtypes():
-        program = Program(function.traced.jaxpr, profiles.LITE, frozen=frozen)
+        program = Program(with_real_state(function.traced, unfrozen), profiles.LITE, frozen=frozen)
         sweep(program.graph, [hide_normalization])
     return program
 

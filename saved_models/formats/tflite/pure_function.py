@@ -10,23 +10,13 @@ from jax2tf._base.shapes import size_conditions
 from jax2tf._base.sizes import Sizes
 from jax2tf.primitives.program import Program, Weight
 
-from ...capture.signature import unique_names
 from ...capture.traced_signature import TracedSignature
 from .linking.link import Ports
 from .linking.variables import Variable
 from .program import is_large
+from .state import as_real
 
 type Concrete = tf.types.experimental.ConcreteFunction
-
-
-def state_variables(functions: Sequence[TracedSignature]) -> dict[Hashable, Variable]:
-    """By the parameters' keys. None is a scalar, whose shape LiteRT would take for unknown."""
-    written = {p.key: p for f in functions for p in f.traced.written if p.value.size}
-    names = unique_names([parameter.name for parameter in written.values()])
-    return {
-        key: Variable(name, p.value.reshape(p.value.shape or 1))
-        for name, (key, p) in zip(names, written.items())
-    }
 
 
 def pure_function(
@@ -35,11 +25,14 @@ def pure_function(
     unfrozen: Collection[Hashable],
     state: Mapping[Hashable, Variable],
 ) -> tuple[Concrete, Ports]:
+    """The function, and what its inputs and outputs are besides those of the signature."""
     traced, ports = function.traced, Ports()
     prefix = "hidden_"
     while any(name.lower().startswith(prefix) for name in (*function.inputs, *function.outputs)):
         prefix += "_"
-    weights = [Weight(p.name, p.value, p.key) for p in traced.parameters if p.key in unfrozen]
+    weights = [
+        Weight(p.name, as_real(p.value), p.key) for p in traced.parameters if p.key in unfrozen
+    ]
     by_name = {f"{prefix}{i}": weight for i, weight in enumerate([*program.weights, *weights])}
     specs = list(map(tf.TensorSpec.from_spec, map(tensor_spec, function.avals), function.inputs))
     for name, weight in by_name.items():
