@@ -16,7 +16,7 @@ import tensorflow as tf
 from .._base.containers import untracked
 from .._base.dtypes import narrow, to_tf
 from .._base.embedded import TfState
-from .._base.errors import ConversionError
+from .._base.errors import ConversionError, Error
 from .._base.jaxprs import argument_specs
 from .._base.shapes import check_shapes, specs_per_leaf, symbolic_shapes
 from .._base.types import PyTree, Shape, Tensors
@@ -28,7 +28,7 @@ from .arguments import Invalid, Kind, Operand, Static, not_an_array
 from .computation import Computation
 from .emitter import ComputationOptions
 from .exported import ExportedFunction, is_64_bit
-from .open_sizes import BranchCheck, Recorder, SizeSearch, observe
+from .open_sizes import BranchCheck, Recorder, SizeSearch, blame_open_sizes, observe
 from .python_signature import PythonSignature, name_of
 from .tracing import TracedFunction, trace
 
@@ -111,7 +111,9 @@ def plan_call(
     chose_sizes = not exported and any(
         spec is None and None in (x.shape or ()) for spec, x in zip(specs, operands)
     )
-    key = _TraceKey(options, tree, statics, texts, settings.constraints, chose_sizes, config, avals)
+    key = _TraceKey(
+        options, tree, statics, texts, settings.constraints, chose_sizes, config, avals, names
+    )
     with jax.enable_x64(is_64_bit(exported)):
         traced, computation = _trace(fn, key)
     casts = [i for i, x in enumerate(operands) if x.tf_dtype != to_tf(avals[i].dtype)]
@@ -176,6 +178,7 @@ class _TraceKey:
     refuses_branches: bool
     config: Hashable
     avals: Sequence[Any] = dataclasses.field(compare=False)
+    names: Sequence[str] = dataclasses.field(compare=False)
 
 
 @weakref_lru_cache(maxsize=CACHE_SIZE)
@@ -194,7 +197,14 @@ def _trace(fn: Callable[..., PyTree], key: _TraceKey) -> tuple[TracedFunction, C
 
     shapes = [aval.shape for aval in key.avals]
     if key.refuses_branches:
-        first = observe(trace_on, shapes, Recorder(), with_rules=key.options.with_gradient)
+        recorder = Recorder()
+        try:
+            first = observe(trace_on, shapes, recorder, with_rules=key.options.with_gradient)
+        except Error:
+            raise
+        except Exception as error:
+            blame_open_sizes(error, trace_on, key.names, shapes, recorder)
+            raise
         search = SizeSearch(key.avals, [tf.TensorShape(None)] * len(shapes))
         BranchCheck(first, trace_on, key.avals, search).run()
         traced = first.traced

@@ -1,5 +1,6 @@
 """The front end of `convert` and `save`: a Python function becomes a jaxpr with no hidden state."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable
@@ -15,6 +16,7 @@ from .._base.rerun import rerun
 from .._base.types import PyTree
 from .._compat.jax.jaxprs import place
 from .._compat.jax.primitives import discharge_refs
+from .._compat.jax.searching import searching_open_tables
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,11 +42,14 @@ def trace(
 ) -> TracedFunction:
     """Traces `fn` as `jax.jit` would. With `discharge`, the refs that it makes become values."""
     out_tree = None
+    sizes = [size for leaf in jax.tree.leaves((args, kwargs)) for size in leaf.shape]
+    is_open = any(map(jax.export.is_symbolic_dim, sizes))
 
     @functools.wraps(fn, updated=())  # JAX's own errors then use the author's names
     def flat_results(*args: PyTree, **kwargs: PyTree) -> list[jax.Array]:
         nonlocal out_tree
-        results, out_tree = jax.tree.flatten(fn(*args, **kwargs))
+        with searching_open_tables() if is_open else contextlib.nullcontext():
+            results, out_tree = jax.tree.flatten(fn(*args, **kwargs))
         return results
 
     jaxpr = jax.make_jaxpr(flat_results)(*args, **kwargs)

@@ -24,6 +24,26 @@ def test_a_ref_that_the_function_makes_needs_no_rule():
     np.testing.assert_array_equal(jax2tf.convert(count, backend="tf")(x), jax.jit(count)(x))
 
 
+def test_a_table_of_open_length_is_searched_as_jax_does():
+    def search(table, x):
+        methods = ("scan", "scan_unrolled", "sort", "compare_all")
+        found = [
+            jnp.searchsorted(table, x, s, method=m) for m in methods for s in ("left", "right")
+        ]
+        fixed = (
+            jnp.searchsorted(np.float32([0, 1]), x, method="sort"),
+            jnp.digitize(x, np.arange(2)),
+        )
+        return [*found, *fixed, jnp.digitize(x, table), jnp.interp(x, table, table * 2)]
+
+    converted = jax2tf.convert(search, polymorphic_shapes=["n", "m"], backend="tf")
+    traced = tf.function(converted, autograph=False, input_signature=[tf.TensorSpec([None])] * 2)
+    table = np.float32([-1, -0.0, 1, 1, 2, 0.5, np.inf, np.nan])  # one entry is out of order
+    x = np.float32([-2, -1, 0, 0.7, 1, 3, np.inf, np.nan])
+    for got, want in zip(traced(table, x), jax.jit(search)(table, x), strict=True):
+        np.testing.assert_allclose(got.numpy(), np.asarray(want), 1e-6, strict=True)
+
+
 def test_an_eager_executor_raises_the_error_of_tensorflow():
     take = tf.function(lambda index: tf.gather([1.0], index), autograph=False)
     execute = tf_runtime.eager_executor(take.get_concrete_function(tf.TensorSpec((), tf.int32)))

@@ -39,6 +39,9 @@ class Observer(Protocol):
 
     def hashed(self, size: Any, frame: FrameType) -> None: ...
 
+    def wanted(self, size: Any, number: int) -> None:
+        """JAX's own code has found that a symbolic size need not be this number."""
+
 
 # The question behind each operator, and whether the result is the opposite of its answer.
 _OPERATORS: dict[str, tuple[Callable[..., Question], bool]] = {
@@ -66,9 +69,11 @@ def observing_sizes(observer: Observer) -> Iterator[None]:
         result = original(size, *other) if original else True
         caller = sys._getframe(1)
         if not is_observed(caller):
-            is_unequal = name == "__eq__" and not result and isinstance(other[0], _DimExpr)
-            if is_unequal and other[0].scope is size.scope and threading.get_ident() == thread:
-                observer.last_unequal = (size, *other)
+            if name == "__eq__" and not result and threading.get_ident() == thread:
+                if isinstance(other[0], int):
+                    observer.wanted(size, other[0])
+                elif isinstance(other[0], _DimExpr) and other[0].scope is size.scope:
+                    observer.last_unequal = (size, *other)
             return result
         if not all(_is_comparable(size, value) for value in other):
             return result

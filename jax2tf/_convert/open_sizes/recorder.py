@@ -1,5 +1,6 @@
 """Watching what Python code does with open sizes while it is traced."""
 
+import collections
 import contextlib
 import dataclasses
 import dis
@@ -17,6 +18,7 @@ from ..._base.dtypes import is_differentiable
 from ..._base.errors import ShapeError
 from ..._base.jaxprs import CUSTOM_RULES, argument_specs, equations
 from ..._base.types import Shape
+from ..._compat.jax.searching import searching_open_tables
 from ..._compat.jax.tracing import Question, observing_sizes
 from ..tracing import TracedFunction
 from .search import holds
@@ -54,6 +56,16 @@ class Recorder:
         self.branches: dict[Branch, None] = {}
         self.last_unequal: tuple[Any, ...] = ()
         self.failed_lines: set[str] = set()  # the user's, where an exception passed
+        self._wanted = collections.deque[tuple[Any, int]](maxlen=3)
+
+    @property
+    def last_wanted(self) -> list[Question]:
+        """The last few numbers that JAX compared a size with, as equalities."""
+        return [Question(size - number, True) for size, number in self._wanted]
+
+    def wanted(self, size: Any, number: int) -> None:
+        if number > 1:  # every broadcast compares with 1
+            self._wanted.append((size, number))
 
     def hashed(self, size: Any, frame: FrameType) -> None:
         """`length in {1, 2}` compares nothing, since the hashes differ."""
@@ -82,7 +94,7 @@ def observe[T: TracedFunction](
     trace: Trace[T], shapes: Sequence[Shape], recorder: Recorder, *, with_rules: bool
 ) -> Observed[T]:
     """Traces a function and, `with_rules`, the code that only its derivative would run."""
-    with observing_sizes(recorder), _noting_exceptions(recorder):
+    with searching_open_tables(), observing_sizes(recorder), _noting_exceptions(recorder):
         traced = trace(shapes)
         calls = [eqn for eqn in equations(traced.jaxpr) if eqn.primitive.name in CUSTOM_RULES]
         rules = [_derivative(eqn, recorder) for eqn in calls if with_rules]
@@ -95,6 +107,13 @@ def refusal(line: str, cause: str) -> ShapeError:
         "jnp.asarray(size) in jnp.where or lax.cond, fix the size in the tf.TensorSpec, or rule "
         'out the other sizes in polymorphic_constraints, as with "length >= 2".'
     )
+
+
+def blamed_line(stack: Sequence[tuple[FrameType, int]]) -> str | None:
+    """The user's innermost line in a traceback; failing that, a library's."""
+    outside = [entry for entry in stack if not _is_tool(entry[0])]
+    chosen = [entry for entry in outside if _is_users(entry[0])] or outside
+    return f"{chosen[-1][0].f_code.co_filename}:{chosen[-1][1]}" if chosen else None
 
 
 def _derivative(eqn: core.JaxprEqn, recorder: Recorder) -> core.Jaxpr | None:
@@ -162,8 +181,11 @@ def _start(step: dis.Instruction) -> tuple[int | None, int | None] | None:
 
 
 def _is_users(frame: FrameType) -> bool:
-    is_known = _package(frame) in _GO_BETWEENS or _package(frame) in ("jax", "jax2tf")
-    return not is_known and not frame.f_code.co_filename.startswith(_LIBRARIES)
+    return not _is_tool(frame) and not frame.f_code.co_filename.startswith(_LIBRARIES)
+
+
+def _is_tool(frame: FrameType) -> bool:
+    return _package(frame) in _GO_BETWEENS or _package(frame) in ("jax", "jax2tf")
 
 
 def _package(frame: FrameType) -> str:
