@@ -6,7 +6,15 @@ transformation derives another `TfFunction`: `state` makes variables and randomn
 """
 
 from .api import call_tf
-from .model import TfModel, fit_input, from_tf, make_model, with_fitted_inputs
+from .model import TfModel, declared_arguments, fit_input, from_tf, make_model, with_fitted_inputs
 from .transforms import autodiff, batching, lowering  # noqa: F401 (they register rules)
 
-__all__ = ["TfModel", "call_tf", "fit_input", "from_tf", "make_model", "with_fitted_inputs"]
+__all__ = [
+    "TfModel",
+    "call_tf",
+    "declared_arguments",
+    "fit_input",
+    "from_tf",
+    "make_model",
+    "with_fitted_inputs",
+]

@@ -36,6 +36,7 @@ class _Source:
     tf_object: object
     callee: Callee
     variables: dict[str, tf.Variable]
+    arguments: Mapping[str, PyTree[str]]
 
 
 @jax.tree_util.register_dataclass
@@ -166,6 +167,7 @@ def make_model(
     own_variables: Iterable[object] = (),
     *,
     fixed: bool,
+    arguments: Mapping[str, PyTree[str]] = {},
 ) -> TfModel:
     """A model of `fn`, with the variables that the object owns and those that its traces use.
 
@@ -190,7 +192,12 @@ def make_model(
         if any(Kind.RANDOM in summary.kinds for summary in summaries):
             state[SEED_NAME] = to_array(draw_seed())
     callee = Callee(fn, resources=_tables(tf_object), fixed=fixed)
-    return TfModel(params, state, _Source(tf_object, callee, variables))
+    return TfModel(params, state, _Source(tf_object, callee, variables, arguments))
+
+
+def declared_arguments(model: TfModel) -> Mapping[str, PyTree[str]]:
+    """The arguments of a loaded model by name, each as a pytree of its inputs' names."""
+    return model._source.arguments
 
 
 def with_fitted_inputs(

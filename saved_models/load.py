@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from jax2tf._base.errors import ModelError
 from jax2tf._base.graphs.effects import PYTHON_CALLS, Summary
-from jax2tf._base.graphs.walk import CALLS
+from jax2tf._base.graphs.walk import CALLS, bodies
 from jax2tf._base.types import PyTree, StrPath
 from jax2tf._call_tf import TfModel, fit_input, make_model, with_fitted_inputs
 from jax2tf._compat.tensorflow.graphs import signature_inputs
@@ -19,6 +19,8 @@ from .store.folder import (
     explain_load_errors,
     local_path,
 )
+
+type Concrete = tf.types.experimental.ConcreteFunction
 
 # The functions behind the default signature of `save`'s and Keras's exports. They take and return
 # the model's own structures, where a signature has only flat dictionaries.
@@ -61,11 +63,53 @@ def load(
             "again with TensorFlow ops in place of tf.py_function and tf.numpy_function."
         )
     if function in root.signatures.values():
-        fn = _signature_caller(function)
+        inputs = signature_inputs(function)
+        order = _argument_order(function.graph, inputs)
+        fn = _signature_caller(function, order)
+        arguments = {name: name for name in order or inputs}
     else:
         only = traces[0].structured_input_signature[0] if len(traces) == 1 else ()
         fn = with_fitted_inputs(function, only, check_shapes=True)
-    return make_model(root, fn, summaries, fixed=True)
+        arguments = _named_arguments(traces[0], root.signatures.get(DEFAULT_SIGNATURE))
+    return make_model(root, fn, summaries, fixed=True, arguments=arguments)
+
+
+def _named_arguments(trace: Concrete, signature: Concrete | None) -> dict[str, PyTree[str]]:
+    """The names of the tensors in each argument of a saved function, for those that have any.
+
+    They are those of the default signature's inputs, where that passes them on to the function.
+    """
+    served: list[str | None] = []
+    if signature is not None:
+        names = {tensor.name: name for name, tensor in signature_inputs(signature).items()}
+        served = _passed_on(signature.graph, names, tf.compat.as_str(trace.name))
+    remaining = iter(served)
+
+    def name(spec: object) -> str | None:
+        if not isinstance(spec, tf.TensorSpec):
+            return None
+        # TensorFlow writes the path of a tensor in its argument with slashes.
+        return next(remaining, None) or (spec.name or "").replace("/", "_") or None
+
+    named = tf.nest.map_structure(name, trace.structured_input_signature[0])
+    return {
+        parameter: names
+        for parameter, names in zip(trace.function_type.parameters, named)
+        if jax.tree.leaves(names)
+    }
+
+
+def _passed_on(graph: tf.Graph, names: Mapping[str, str | None], callee: str) -> list[str | None]:
+    """What `names` has for each operand in the graph's call of `callee`, at any depth."""
+    for op in (op for op in graph.get_operations() if op.type in CALLS):
+        operands = [names.get(tensor.name) for tensor in op.inputs]
+        if op.get_attr("f").name == callee:
+            return operands
+        ((body, _),) = bodies(op)
+        inner = {tensor.name: name for tensor, name in zip(body.inputs, operands)}
+        if found := _passed_on(body, inner, callee):
+            return found
+    return []
 
 
 def _choose(root: Any, name: str | None, path: StrPath) -> Any:
@@ -88,11 +132,10 @@ def _choose(root: Any, name: str | None, path: StrPath) -> Any:
     raise ModelError(f"'{path}' {problem}. Pass one of {sorted(choices)} as `signature`.")
 
 
-def _signature_caller(signature: tf.types.experimental.ConcreteFunction) -> Callable[..., PyTree]:
+def _signature_caller(signature: Concrete, order: list[str]) -> Callable[..., PyTree]:
     """Calls a signature with its inputs by name, as one dictionary, or in their original order."""
     inputs = signature_inputs(signature)
     specs = {name: tf.TensorSpec.from_tensor(tensor) for name, tensor in inputs.items()}
-    order = _argument_order(signature.graph, inputs)
 
     def model(*args: PyTree, **kwargs: tf.Tensor) -> PyTree:
         match args:

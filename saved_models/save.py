@@ -86,12 +86,14 @@ def save(
       path: the model's folder. Only a SavedModel or an empty folder is replaced.
       fn: a function, a module of Flax, Equinox or Keras, a `jax.export.Exported`, a `Signature`,
         or a dict of them by name. The arrays that it closes over become named variables.
-      inputs: a pytree of `tf.TensorSpec`s for each argument, as a client sends them.
+      inputs: a pytree of `tf.TensorSpec`s for each argument, as a client sends them. With
+        `preprocess`, they may be `tf.RaggedTensorSpec`s and `tf.SparseTensorSpec`s too.
       params: if given, `fn` is called as `fn(params, *args)`.
       polymorphic_shapes: as in `convert`, for the JAX arguments after `params`.
       polymorphic_constraints: facts about those sizes, such as "length <= 512".
       preprocess: a TensorFlow function from the inputs to the argument, or the tuple of them.
-      postprocess: a TensorFlow function from the result of `fn` to the outputs.
+      postprocess: a TensorFlow function from the result of `fn` to the outputs, which may be
+        ragged or sparse.
       examples: argument tuples to verify the model on. By default they are made up.
       store_examples: ships `examples` in the model, for `jax2tf verify` and warm-up. By default it
         holds only made-up inputs of their shapes.
@@ -234,18 +236,20 @@ def _why_rows_stay_apart(function: TracedSignature, buckets: Sequence[int]) -> s
         reason = proof.mixing_in_program(function)
     elif not claim:
         reason = "independent_rows is False"
-    elif function.is_stateful or proof.batch_size(function) is None:
+    elif unfit := proof.unfit_for_batches(function):
         raise ModelError(
-            f"independent_rows is True, but in signature '{function.name}', "
-            f"{proof.mixing_in_program(function)}. Leave independent_rows out."
+            f"independent_rows is True, but in signature '{function.name}', {unfit}. "
+            "Leave independent_rows out."
         )
     else:
         reason = None
     if reason and buckets:
+        override = ", or pass independent_rows=True if you know better"
+        if proof.unfit_for_batches(function):
+            override = ""
         raise ModelError(
             f"batch_buckets needs rows that do not influence each other, but in signature "
-            f"'{function.name}', {reason}. Leave batch_buckets out, or pass independent_rows=True "
-            "if you know better."
+            f"'{function.name}', {reason}. Leave batch_buckets out{override}."
         )
     return reason
 

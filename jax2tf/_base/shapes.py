@@ -15,6 +15,7 @@ from .errors import ShapeError
 from .sizes import Size, Sizes, axis_size
 from .types import PyTree, Shape, Tensors
 
+BATCH = "batch"
 _MAX_SPEC_LENGTH = 1000
 _HUGE_POWER = re.compile(r"\^\s*\d{3}")
 # JAX's parser lets these out for some malformed text.
@@ -76,14 +77,20 @@ def symbolic_shapes(
         elif all(size is not None for size in shape):
             result.append(shape)
         else:
-            stem = re.sub(r"\W+", "_", name, flags=re.ASCII).strip("_")
-            while not stem.isidentifier() or stem in taken:
+            stem = size_stem(name)
+            while stem in taken:
                 stem = f"input_{stem}"
             taken.add(stem)
-            variables = ["batch", *(f"{stem}_{axis}" for axis in range(1, len(shape)))]
+            variables = [BATCH, *(f"{stem}_{axis}" for axis in range(1, len(shape)))]
             spec = ", ".join(v if size is None else "_" for v, size in zip(variables, shape))
             result.append(_parse(name, shape, spec, scope))
     return result
+
+
+def size_stem(name: str) -> str:
+    """What the variables for the sizes of the input `name` begin with."""
+    stem = re.sub(r"\W+", "_", name, flags=re.ASCII).strip("_")
+    return stem if stem.isidentifier() else f"input_{stem}"
 
 
 def as_texts(constraints: str | Sequence[str]) -> tuple[str, ...]:

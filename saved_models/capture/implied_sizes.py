@@ -2,22 +2,24 @@
 
 import contextlib
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 import tensorflow as tf
 
-from jax2tf._base.errors import Error, ShapeError, first_line
-from jax2tf._base.shapes import symbolic_shapes
+from jax2tf._base.errors import Error, ShapeError
+from jax2tf._base.shapes import BATCH, size_stem, symbolic_shapes
 from jax2tf._base.sizes import Sizes
 from jax2tf._base.types import Shape
 from jax2tf._compat.jax.jaxprs import dimension_terms, dimension_variables
-from jax2tf._convert.open_sizes import Observed, Recorder, Trace, observe
+from jax2tf._convert.open_sizes import Observed, Recorder, Trace, blame_open_sizes, observe
 
 from .traced_model import TracedModel
 
-_PROBE_SIZES = (2, 32)
+# Gives the shapes of the function's arguments in each of a few requests.
+type Samples = Callable[[], Sequence[Sequence[Shape]]]
 
 
 class OpenSizes(NamedTuple):
@@ -30,7 +32,7 @@ class OpenSizes(NamedTuple):
 
 
 def trace_open(
-    trace: Trace[TracedModel], sizes: OpenSizes
+    trace: Trace[TracedModel], sizes: OpenSizes, samples: Samples
 ) -> tuple[list[Shape], Observed[TracedModel]]:
     """Traces on symbolic shapes, adding the facts without which the program has no meaning.
 
@@ -38,37 +40,116 @@ def trace_open(
     When a trace fails, the two sizes that JAX last found unequal suggest one. It is added to the
     shapes or the constraints, so the saved graph refuses the sizes for which it does not hold.
     """
-    named = {"batch", *re.findall(r"\w+", str([sizes.specs, sizes.constraints]))}
+    named = set(re.findall(r"\w+", str([sizes.specs, sizes.constraints])))
+    sizes, separate = _with_separate_rows(sizes, samples)
+    leading, stated = {BATCH, *separate}, sizes.constraints
     while True:
         shapes, recorder = symbolic_shapes(*sizes), Recorder()
-        variables = {v for shape in shapes for dim in shape for v in dimension_variables(dim)}
+        variables = _variables(jax.tree.leaves(shapes))
         try:
             return shapes, observe(trace, shapes, recorder, with_rules=bool(variables))
         except Error:
             raise
         except Exception as error:
-            if better := _made_equal(sizes, shapes, recorder.last_unequal, variables - named):
-                sizes = better
+            pair = recorder.last_unequal
+            # A batch size that meets another axis is more likely a slip than a fact.
+            barred = set() if _is_seen_equal(pair, shapes, samples) else leading
+            meanings = _meanings(pair, variables - named - leading, barred)
+            if specs := _made_equal(shapes, pair, meanings):
+                # The bounds so far may name the variable that is gone, so they are found again.
+                sizes = sizes._replace(specs=specs, constraints=stated)
                 continue
-            is_open = isinstance(error, jax.errors.InconclusiveDimensionOperation)
-            if is_open or (variables and _traces_when_fixed(trace, shapes, variables)):
-                raise _explained(error, sizes.names, shapes) from error
+            if bound := _bound_to_fit(sizes.constraints, pair):
+                sizes = sizes._replace(constraints=[*sizes.constraints, bound])
+                continue
+            blame_open_sizes(error, trace, sizes.names, shapes, recorder, samples())
             raise
 
 
+def _variables(dims: Sequence[Any]) -> set[str]:
+    return {name for dim in dims for name in dimension_variables(dim)}
+
+
+def _text(dims: Sequence[Any]) -> str:
+    return ", ".join(map(str, dims))
+
+
+def _with_separate_rows(sizes: OpenSizes, samples: Samples) -> tuple[OpenSizes, set[str]]:
+    """Open leading sizes are one batch, unless requests refute that. Also gives the new names."""
+    shapes = symbolic_shapes(*sizes)
+    batched = [index for index, shape in enumerate(shapes) if shape and str(shape[0]) == BATCH]
+    batched.sort(key=lambda index: sizes.specs[index] is None)  # the user's own `batch` stays
+    if len(batched) < 2 or sizes.specs[batched[-1]] is not None:
+        return sizes, set()
+    taken = _variables(jax.tree.leaves(shapes))
+    seen = {index: tuple(sample[index][:1] for sample in samples()) for index in batched}
+    names = {seen[batched[0]]: BATCH}
+    specs = list(sizes.specs)
+    for index in (index for index in batched if specs[index] is None):
+        if seen[index] not in names:
+            name = f"{size_stem(sizes.names[index])}_0"
+            while name in taken or name in names.values():
+                name = f"input_{name}"
+            names[seen[index]] = name
+        specs[index] = _text([names[seen[index]], *shapes[index][1:]])
+    return sizes._replace(specs=specs), set(names.values())
+
+
+def _is_seen_equal(pair: Sequence[Any], shapes: Sequence[Shape], samples: Samples) -> bool:
+    def avals(shapes: Sequence[Shape]) -> list[Any]:
+        return [jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes]
+
+    with contextlib.suppress(ShapeError, IndexError):  # the examples do not fit the shapes
+        solved = [Sizes.solve(avals(shapes), avals(sample)) for sample in samples()]
+        return bool(pair and solved) and all(
+            one.size(pair[0]) == one.size(pair[1]) for one in solved
+        )
+    return False
+
+
 def _made_equal(
-    sizes: OpenSizes, shapes: Sequence[Shape], pair: Sequence[Any], unnamed: set[str]
-) -> OpenSizes | None:
-    """`sizes` with a fact that makes the two sizes in `pair` one, if there is such a fact."""
-    texts = sorted(map(str, pair), key=lambda text: (len(text), text))
-    if pair and unnamed.issuperset(texts):
-        dims = [[texts[0] if str(d) in texts else str(d) for d in shape] for shape in shapes]
-        return sizes._replace(specs=list(map(", ".join, dims)))
+    shapes: Sequence[Shape],
+    pair: Sequence[Any],
+    meanings: Iterator[tuple[str, str]],
+) -> list[str] | None:
+    """The shapes with a meaning in place of its variable, if that makes the `pair` one size."""
+    for name, meaning in meanings:
+        scope = jax.export.SymbolicScope([f"{name} == {meaning}"])  # it rewrites what it parses
+        (one, other), *rewritten = (
+            jax.export.symbolic_shape(_text(dims), scope=scope) for dims in (pair, *shapes)
+        )
+        if one == other:
+            return list(map(_text, rewritten))
+    return None
+
+
+def _meanings(
+    pair: Sequence[Any], unnamed: set[str], barred: set[str]
+) -> Iterator[tuple[str, str]]:
+    """What an unnamed variable may stand for: another one, or a sum such as `ids_1 + 16`."""
+    names = sorted(_variables(pair), key=lambda name: (len(name), name))
+    for name in (name for name in reversed(names) if name in unnamed):
+        yield from ((name, other) for other in names if other not in {name, *barred})
+        (variable,) = jax.export.symbolic_shape(name, scope=pair[0].scope)
+        for meaning in (variable + pair[0] - pair[1], variable + pair[1] - pair[0]):
+            others = dimension_variables(meaning)
+            if others and others.isdisjoint({name, *barred}) and _is_plain_sum(meaning):
+                yield name, str(meaning)
+
+
+def _is_plain_sum(dim: Any) -> bool:
+    return all(
+        coefficient > 0 and all(isinstance(factor, str) for factor in factors)
+        for coefficient, factors in dimension_terms(dim)
+    )
+
+
+def _bound_to_fit(constraints: Sequence[str], pair: Sequence[Any]) -> str | None:
+    """A further constraint that makes the two sizes in `pair` one, if there is such."""
     for bound in _bounds(pair):
-        constraints = [*sizes.constraints, bound]
-        one, other = jax.export.symbolic_shape(", ".join(texts), constraints=constraints)
-        if one == other and bound not in sizes.constraints:
-            return sizes._replace(constraints=constraints)
+        one, other = jax.export.symbolic_shape(_text(pair), constraints=[*constraints, bound])
+        if one == other and bound not in constraints:
+            return bound
     return None
 
 
@@ -80,21 +161,3 @@ def _bounds(dims: Sequence[Any]) -> Iterator[str]:
         if operation == "min" and not dimension_variables(limit):
             yield f"{end} <= {limit}"
         yield from _bounds(operands)
-
-
-def _traces_when_fixed(trace: Trace[TracedModel], shapes: Sequence[Shape], names: set[str]) -> bool:
-    for sizes in (Sizes(dict.fromkeys(names, size)) for size in _PROBE_SIZES):
-        with contextlib.suppress(Exception):
-            trace([tuple(sizes.shape(shape)) for shape in shapes])
-            return True
-    return False
-
-
-def _explained(error: Exception, names: Sequence[str], shapes: Sequence[Shape]) -> ShapeError:
-    listed = ", ".join(f"'{name}' {shape}" for name, shape in zip(names, shapes))
-    return ShapeError(
-        f"fn cannot be traced with sizes left open, as in {listed}: "
-        f"{first_line(error).rstrip('.:')}. Fix that size in inputs, give equal sizes one name in "
-        "polymorphic_shapes, or state what holds for it in polymorphic_constraints. NumPy and "
-        "len() need fixed sizes; jax.numpy and .shape do not."
-    )

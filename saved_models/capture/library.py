@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import jax
+from jax.extend import core
 
 from jax2tf._base.types import PyTree
 from jax2tf._convert import positional_names
@@ -47,6 +48,10 @@ class Store(Protocol):
     def lend(self, call: Call) -> contextlib.AbstractContextManager[None]:
         """Makes the model use `call.values`, and afterwards puts the new values there."""
 
+    def warnings(self, jaxpr: core.Jaxpr, written: Sequence[Parameter]) -> list[str]:
+        """What the author may not have meant, given the traced call and the state it changes."""
+        return []
+
 
 @dataclasses.dataclass
 class Call:
@@ -83,6 +88,10 @@ class Convention:
     def argument_names(self, count: int) -> list[str]:
         """The names of the `count` arguments that clients provide, as far as they are known."""
         return self.without_params(positional_names(self.fn))
+
+    def input_names(self, arguments: tuple[PyTree, ...]) -> list[str] | None:
+        """A name for each leaf of `arguments`, if the model has its own."""
+        return None
 
     def without_params(self, names: list[str]) -> list[str]:
         return names if self.params is None else names[1:]

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import tensorflow as tf
+from jax.extend import core
 
 from jax2tf._base.types import PyTree
 
@@ -87,6 +88,9 @@ class PureModel:
         }
         seeds = {s: jax.random.fold_in(values[s], _NEXT_CALL) for s in self._seeds.values()}
         return call.outputs, call.values | arrays | seeds
+
+    def warnings(self, jaxpr: core.Jaxpr, written: Sequence[Parameter]) -> list[str]:
+        return [text for store in self._stores for text in store.warnings(jaxpr, written)]
 
     def _leaves(self, tree: PyTree) -> list[Any]:
         return jax.tree.leaves(tree, self._is_stateful)

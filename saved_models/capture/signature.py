@@ -16,10 +16,11 @@ from jax2tf._base.types import PyTree
 from jax2tf._compat.jax.exports import explicit_constraints
 
 from ..store.folder import DEFAULT_SIGNATURE
+from .clients import composites
+from .clients.examples import MAX_EXAMPLES
+from .clients.methods import Method
 from .object_graph import key_name
 
-# Each one may cost a compilation in JAX.
-MAX_EXAMPLES = 1000
 # What TensorFlow accepts as the name of a node.
 _VALID_NAME = re.compile(r"[A-Za-z0-9.][A-Za-z0-9_./-]*")
 
@@ -42,6 +43,8 @@ class Signature:
       examples: argument tuples to verify this signature on.
       independent_rows: True if no row of a batch influences another, though `save` cannot prove
         it. False keeps requests out of each other's batches.
+      method: "classify" or "regress" makes a signature for that call of TF Serving, which sends
+        serialized `tf.train.Example`s. It answers Predict too.
 
     Example:
       signatures = {
@@ -61,6 +64,7 @@ class Signature:
     postprocess: Callable[[PyTree[tf.Tensor]], PyTree[tf.Tensor]] | None = None
     examples: Iterable[PyTree] | None = None
     independent_rows: bool | None = None
+    method: Method = "predict"
 
 
 type EntryPoint = Callable[..., PyTree] | jax.export.Exported | Signature
@@ -90,7 +94,10 @@ def _is_open(value: object) -> bool:
 
 
 def argument_specs(inputs: PyTree) -> tuple[PyTree, ...]:
-    """`inputs` as a tuple of pytrees of `tf.TensorSpec`, one for each argument."""
+    """`inputs` as a tuple of pytrees of `tf.TensorSpec`, one for each argument.
+
+    A ragged or sparse input becomes a `Composite` of them.
+    """
     if inputs is None:
         raise TypeError("inputs is missing. Give a tf.TensorSpec for each argument of fn.")
     return jax.tree.map(_as_spec, as_arguments(inputs))
@@ -101,9 +108,13 @@ def as_arguments(tree: PyTree) -> tuple[PyTree, ...]:
     return tuple(tree) if type(tree) in (list, tuple) else (tree,)
 
 
-def _as_spec(leaf: Any) -> tf.TensorSpec:
+def _as_spec(leaf: Any) -> tf.TensorSpec | composites.Composite:
     if isinstance(leaf, tf.TensorSpec):
         return leaf
+    if isinstance(leaf, tf.RaggedTensor | tf.SparseTensor):
+        leaf = composites.taken_apart(leaf).spec
+    if isinstance(leaf, tf.RaggedTensorSpec | tf.SparseTensorSpec):
+        return composites.described(leaf)
     if isinstance(leaf, tf.TypeSpec) or not (hasattr(leaf, "shape") and hasattr(leaf, "dtype")):
         raise TypeError(
             f"inputs must hold tf.TensorSpecs, such as tf.TensorSpec([None, 4], tf.float32), but "
@@ -138,9 +149,9 @@ def path_names(arguments: Sequence[str], args: tuple[PyTree, ...]) -> list[str]:
     )
 
 
-def input_names(arguments: Sequence[str], specs: tuple[PyTree, ...]) -> list[str]:
+def input_names(derived: list[str], specs: tuple[PyTree, ...]) -> list[str]:
+    """Each spec's own name, or else the one in `derived`."""
     given = [spec.name for spec in jax.tree.leaves(specs)]
-    derived = path_names(arguments, specs)
     names = [name or other for name, other in zip(given, derived)]
     if names != derived and sorted(names) == sorted(derived):
         raise ModelError(
@@ -169,7 +180,9 @@ def output_names(outputs: PyTree) -> list[str]:
     """Keys and field names; where those are only positions, `output_0`, `output_1` and so on."""
     names = []
     for path, _ in jax.tree.leaves_with_path(outputs):
-        parts = [key_name(key) for key in path] or ["0"]
+        parts = [key_name(key) for key in path]
+        if not path or isinstance(path[0], composites.ComponentKey):
+            parts.insert(0, "0")
         names.append("_".join(["output", *parts] if parts[0].isdecimal() else parts))
     return _numbered(names)
 
@@ -200,12 +213,12 @@ def _numbered(names: Sequence[str]) -> list[str]:
 
 
 def layout(tree: PyTree, positions: Iterator[int] | None = None) -> PyTree[int]:
-    """The pytree in containers that a SavedModel can store, with each leaf's position for it."""
+    """The pytree in containers that a SavedModel can store, with each whole tensor's position."""
     positions = positions or itertools.count()
     entries, _ = jax.tree.flatten_with_path(tree, is_leaf=lambda node: node is not tree)
     if tree is None:
         return None
-    if jax.tree_util.all_leaves([tree]):
+    if jax.tree_util.all_leaves([tree], composites.is_composite):
         return next(positions)
     children = [layout(child, positions) for _, child in entries]
     if isinstance(tree, tuple) and hasattr(tree, "_fields"):

@@ -1,9 +1,11 @@
 """A TensorFlow step before or after the JAX program."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Literal
 
 import jax
+import numpy as np
 import tensorflow as tf
 
 from jax2tf._base.errors import ConversionError
@@ -11,6 +13,7 @@ from jax2tf._base.graphs.effects import PYTHON_CALLS, Kind, Summary, kind
 from jax2tf._base.graphs.walk import walk
 from jax2tf._base.types import PyTree, Tensors
 
+from .clients import composites
 from .object_graph import ObjectGraph
 
 _WRITES = (
@@ -20,23 +23,34 @@ _WRITES = (
 
 
 class Stage:
-    """`preprocess` or `postprocess`, as one graph from flat tensors to flat tensors."""
+    """`preprocess` or `postprocess`, as one graph from flat tensors to flat tensors.
+
+    A ragged or sparse tensor is flat as its components. `names` are those of the client's inputs.
+    """
 
     def __init__(
         self,
         role: Literal["preprocess", "postprocess"],
         fn: Callable[..., PyTree],
         arguments: tuple[PyTree[tf.TensorSpec], ...],
+        names: Sequence[str] = (),
     ) -> None:
         self.role = role
         specs, tree = jax.tree.flatten(arguments)
 
         @tf.autograph.experimental.do_not_convert
         def unflatten(tensors: Sequence[tf.Tensor]) -> PyTree:
-            return jax.tree.unflatten(tree, tensors)
+            args = jax.tree.unflatten(tree, tensors)
+            if not composites.holds_composite(args):
+                return args
+            named = jax.tree.unflatten(tree, names)
+            args = jax.tree.map(composites.checked, args, named, is_leaf=composites.is_composite)
+            return jax.tree.map(composites.assembled, args, is_leaf=composites.is_composite)
 
         @tf.autograph.experimental.do_not_convert
         def flatten(result: PyTree) -> Tensors:
+            if role == "postprocess":
+                result = jax.tree.map(composites.taken_apart, result)
             self.result = jax.tree.map(self._spec, result)
             return list(map(tf.convert_to_tensor, jax.tree.leaves(result)))
 
@@ -53,13 +67,33 @@ class Stage:
     def __call__(self, tensors: Sequence[tf.Tensor]) -> Tensors:
         return list(self.graph(*tensors))
 
+    def attempt(self, arrays: Iterable[np.ndarray]) -> Tensors | None:
+        """The results, or None if the graph refuses these inputs. No variable changes."""
+        try:
+            with restoring(self.summary.written), tf.device("CPU"):
+                return self(list(map(tf.constant, arrays)))
+        except tf.errors.OpError:
+            return None
+
     def _spec(self, leaf: object) -> tf.TensorSpec:
         if isinstance(leaf, tf.RaggedTensor | tf.SparseTensor):
             raise ConversionError(
-                f"{self.role} returns a {type(leaf).__name__}. Make it a dense tensor."
+                f"{self.role} returns a {type(leaf).__name__}, which JAX has no arrays for. Pad it "
+                "with to_tensor or tf.sparse.to_dense, or return its components."
             )
         tensor = tf.convert_to_tensor(leaf)
         return tf.TensorSpec(tensor.shape, tensor.dtype)
+
+
+@contextlib.contextmanager
+def restoring(variables: Sequence[tf.Variable]) -> Iterator[None]:
+    """Undoes what the block does to these variables."""
+    values = [variable.read_value() for variable in variables]
+    try:
+        yield
+    finally:
+        for variable, value in zip(variables, values):
+            variable.assign(value)
 
 
 def refuse_unsavable(graph: tf.Graph, subject: str) -> None:

@@ -14,6 +14,7 @@ from jax2tf._base.rerun import replaceable_constants, rerun
 from jax2tf._base.types import PyTree
 from jax2tf._compat.jax.high_level import expanded
 from jax2tf._convert import TracedFunction, trace
+from jax2tf._convert.open_sizes import expanded_or_located
 from jax2tf.primitives.ir.graph import Graph, Value, from_jaxpr
 
 from .parameters import Parameter, as_stored, is_array
@@ -52,7 +53,7 @@ def trace_model(model: PureModel, args: tuple[PyTree[jax.ShapeDtypeStruct], ...]
         return jax.tree.map(_output, outputs), [_next_value(p, after[p]) for p in written]
 
     traced = trace(fn, ([p.spec for p in given], *args), {}, discharge=model.has_refs)
-    for function in embedded_functions(expanded(traced.jaxpr)):
+    for function in embedded_functions(expanded_or_located(traced.jaxpr)):
         refuse_unsavable(function.concrete.graph, f"call_tf({function.name})")
     return TracedModel(traced.jaxpr, traced.out_tree.children()[0], traced.tf_state, given, written)
 

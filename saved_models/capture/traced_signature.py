@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -14,7 +14,7 @@ from jax2tf._base.errors import ConversionError, ShapeError
 from jax2tf._base.graphs.effects import Kind
 from jax2tf._base.jaxprs import refuse_callbacks
 from jax2tf._base.shapes import as_texts, check_shapes, specs_per_leaf, symbolic_shapes
-from jax2tf._base.types import PyTree, Shape, Tensors
+from jax2tf._base.types import NamedArrays, PyTree, Shape, Tensors
 from jax2tf._compat.jax.tracing import forget_traces
 from jax2tf._convert import is_64_bit, positional_names
 from jax2tf._convert.open_sizes import BranchCheck, Observed, Recorder, SizeSearch
@@ -22,19 +22,23 @@ from jax2tf.primitives.standalone import standalone
 
 from ..store.folder import brief
 from . import signature as naming
+from .clients import composites, methods
+from .clients.examples import as_requests
+from .clients.made_up import USUAL_SIZES, MadeUp
 from .exported import ExportedCall
 from .implied_sizes import OpenSizes, trace_open
 from .pure_model import PureModel
 from .signature import Signature
-from .stage import Stage
+from .stage import Stage, restoring
 from .traced_model import TracedModel, trace_model, with_all_weights
 
 
 class TracedSignature:
-    """Knows a signature's names, types and JAX program. It writes nothing and runs nothing.
+    """Knows a signature's names, types and JAX program. It writes nothing.
 
     Attributes:
       inputs: what a client sends, in the order of the flattened `arguments`.
+      examples: the user's examples as requests, if there are any.
       avals: the types of the JAX function's flattened arguments, after `preprocess`.
       traced: the JAX function on `avals`, with its weights and state as arguments.
       standalone: that program as it is saved, with its run-time checks and without its prints.
@@ -50,13 +54,17 @@ class TracedSignature:
             fn = self.exported.function
             inputs = self.exported.specs if inputs is None else inputs
         self.is_64_bit = is_64_bit(self.exported.exported if self.exported else None)
-        self.arguments = naming.argument_specs(inputs)
+        self.arguments = naming.argument_specs(methods.inputs_for(signature.method, inputs))
         self.preprocess: Stage | None = None
         self.postprocess: Stage | None = None
         with self.dtypes():
             forget_traces()
             self.model = PureModel(fn, signature.params)
             self._operands = self._describe_inputs()
+            self.made_up = MadeUp(self.arguments, self.inputs, self.preprocess)
+            self.examples: list[NamedArrays] | None = None
+            if signature.examples is not None:
+                self.examples = as_requests(signature.examples, self.arguments, self.inputs)
             observed = self._trace_either_way()
             self._as_called = observed.traced
             search = SizeSearch(self.avals, [s.shape for s in jax.tree.leaves(self._operands)])
@@ -65,6 +73,7 @@ class TracedSignature:
             self.standalone = standalone(self.traced.jaxpr)
         refuse_callbacks(self.standalone.jaxpr, "a saved model")
         self._describe_outputs()
+        self.warnings = self.model.warnings(self._as_called.jaxpr, self.traced.written)
 
     def dtypes(self) -> contextlib.AbstractContextManager[Any]:
         """The context for any JAX work on this function."""
@@ -73,17 +82,26 @@ class TracedSignature:
     def _describe_inputs(self) -> tuple[PyTree[tf.TensorSpec], ...]:
         """Returns the specs of the JAX function's arguments."""
         preprocess = self.signature.preprocess
-        specs = jax.tree.leaves(self.arguments)
+        specs, own_names = jax.tree.leaves(self.arguments), None
         if preprocess:
             self.argument_names = positional_names(preprocess)
+        elif composites.holds_composite(self.arguments):
+            raise ConversionError(
+                "inputs holds a ragged or sparse spec, which JAX has no arrays for. Make it dense "
+                "in preprocess, as with to_tensor or tf.sparse.to_dense."
+            )
         else:
             self.argument_names = self.model.convention.argument_names(len(self.arguments))
-        names = naming.input_names(self.argument_names, self.arguments)
+            own_names = self.model.convention.input_names(self.arguments)
+        derived = naming.unique_names(
+            own_names or naming.path_names(self.argument_names, self.arguments)
+        )
+        names = naming.input_names(derived, self.arguments)
         self.inputs = {n: tf.TensorSpec(s.shape, s.dtype, n) for n, s in zip(names, specs)}
         if preprocess is None:
             self._names = names
             return self.arguments
-        self.preprocess = Stage("preprocess", preprocess, self.arguments)
+        self.preprocess = Stage("preprocess", preprocess, self.arguments, names)
         operands = naming.as_arguments(self.preprocess.result)
         names = naming.path_names(self.model.convention.argument_names(len(operands)), operands)
         self._names = [f"{name}, after preprocess" for name in names]
@@ -130,9 +148,21 @@ class TracedSignature:
             constraints = constraints or declared
         self._dtypes = list(map(_jax_dtype, self._names, specs))
         sizes = OpenSizes(self._names, [s.shape for s in specs], texts, as_texts(constraints))
-        shapes, observed = trace_open(self._trace_on, sizes)
+        shapes, observed = trace_open(self._trace_on, sizes, lambda: self._sample_shapes)
         self.avals = list(map(jax.ShapeDtypeStruct, shapes, self._dtypes))
         return observed
+
+    @functools.cached_property
+    def _sample_shapes(self) -> list[list[Shape]]:
+        """The shapes of the JAX function's arguments in each example.
+
+        Without examples, made-up requests show which results of `preprocess` differ in length.
+        """
+        if not self.preprocess:
+            return [[x.shape for x in request.values()] for request in self.examples or ()]
+        requests = self.examples or map(self.made_up.usual, range(len(USUAL_SIZES)))
+        results = (self.preprocess.attempt(request.values()) for request in requests)
+        return [[tuple(x.shape) for x in tensors] for tensors in results if tensors is not None]
 
     def _trace_on(self, shapes: Sequence[Shape], model: PureModel | None = None) -> TracedModel:
         avals = map(jax.ShapeDtypeStruct, shapes, self._dtypes)
@@ -145,9 +175,10 @@ class TracedSignature:
         if self.signature.postprocess is not None:
             self.postprocess = Stage("postprocess", self.signature.postprocess, (self.results,))
             self.results = self.postprocess.result
-        self.outputs = naming.output_names(self.results)
-        if not self.outputs:
+        names, specs = naming.output_names(self.results), jax.tree.leaves(self.results)
+        if not names:
             raise ConversionError("postprocess returns no tensors, so the model has no outputs.")
+        self.outputs = methods.outputs_for(self.signature.method, names, specs)
 
     @property
     def stages(self) -> list[Stage]:
@@ -170,15 +201,9 @@ class TracedSignature:
         writers = [self.traced.tf_state, *(stage.summary for stage in self.stages)]
         return [variable for writer in writers if writer for variable in writer.written]
 
-    @contextlib.contextmanager
-    def restoring_variables(self) -> Iterator[None]:
+    def restoring_variables(self) -> contextlib.AbstractContextManager[None]:
         """Undoes what the block does to the user's TensorFlow variables."""
-        values = [variable.read_value() for variable in self._written_variables]
-        try:
-            yield
-        finally:
-            for variable, value in zip(self._written_variables, values):
-                variable.assign(value)
+        return restoring(self._written_variables)
 
     @functools.cached_property
     def input_avals(self) -> list[jax.ShapeDtypeStruct]:
@@ -214,7 +239,9 @@ class TracedSignature:
 
     def answer(self, results: Sequence[tf.Tensor]) -> dict[str, tf.Tensor]:
         """What the client gets for the JAX function's flat outputs."""
-        return dict(zip(self.outputs, self.postprocess(results) if self.postprocess else results))
+        answer = dict(zip(self.outputs, self.postprocess(results) if self.postprocess else results))
+        methods.check_outputs(self.signature.method, answer)
+        return answer
 
     def as_called(self, shapes: Sequence[Shape], *, the_other_way: bool = False) -> TracedModel:
         """The user's function as `jax.jit` traces it for arguments of these shapes.

@@ -149,6 +149,7 @@ class Reference:
         texts = []
         free = {(c.signature, name) for c in self._cases for name in c.slack if c.is_free(name)}
         for function in self._functions:
+            texts += function.warnings
             for name in function.outputs:
                 subject = f"output '{name}' of signature '{function.name}'"
                 if self._tolerances[function.name][name] == RANDOM:

@@ -18,6 +18,7 @@ from flax import linen as nn
 
 import jax2tf
 from jax2tf.saved_models.capture import libraries
+from jax2tf.saved_models.capture.traced_signature import TracedSignature
 from jax2tf.saved_models.verify.replay import loaded
 from tests.support import cpp_loader
 from tests.support.saving import ROWS, X, assert_same, floats, names, reloaded, without_jax
@@ -46,6 +47,19 @@ def test_nnx_in_eval_mode_is_a_pure_model(tmp_path, nnx):
     signature = jax2tf.save(tmp_path, model, [ROWS]).signatures["serving_default"]
     assert signature.rows_independent and not signature.stateful
     assert_same(cpp_loader.run(tmp_path, {"features": X}), model(X))
+
+
+def test_nnx_in_training_mode_gets_a_warning(nnx, tmp_path):
+    def warnings(fn):
+        return " ".join(TracedSignature("f", jax2tf.Signature(fn, [ROWS])).warnings)
+
+    model = nnx_model(nnx)
+    assert "Warning: the NNX model is in training mode" in str(jax2tf.save(tmp_path, model, [ROWS]))
+    assert "BatchNorm updates" in warnings(lambda x: model.norm(jnp.tile(x, 8)))
+    assert "Dropout draws" in warnings(lambda x: model.dropout(x, rngs=nnx.Rngs(0)))
+    assert not warnings(lambda x: model.dropout(x, deterministic=True))
+    model.eval()
+    assert not warnings(lambda x: model(x) + jax.random.normal(jax.random.key(0)))
 
 
 def test_nnx_state_is_shared_by_signatures_and_advances_as_in_jax(tmp_path, nnx):
@@ -258,7 +272,7 @@ class Stateful(eqx.Module):
 
 def test_equinox_state_and_dropout_advance(tmp_path):
     model, state = eqx.nn.make_with_state(Stateful)()
-    with pytest.raises(jax2tf.ShapeError, match="Fix that size in inputs"):
+    with pytest.raises(jax2tf.ShapeError, match="Fix that size in its tf.TensorSpec"):
         jax2tf.save(tmp_path, model, [ROWS], state)  # JAX's pmean needs to know the batch size
     report = jax2tf.save(tmp_path, eqx.nn.inference_mode(model), [ROWS], state)
     assert not report.signatures["serving_default"].stateful
@@ -345,13 +359,14 @@ def test_state_inside_a_plain_object(tmp_path):
 
 BOXES = """
 import contextlib, boxes
+from jax2tf.saved_models.capture import library
 from jax2tf.saved_models.capture.parameters import Parameter
 
 STATEFUL = (boxes.Box,)
 convention = lambda fn, params: None
 stores = lambda found: [Store(entry.item) for entry in found]
 
-class Store:
+class Store(library.Store):
     def __init__(self, box):
         self.box, self.parameters = box, [Parameter("box", box.value, id(box), False, "found")]
 

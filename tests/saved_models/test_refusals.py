@@ -116,7 +116,7 @@ SIN = {"fn": jnp.sin, "inputs": [ROWS]}
             {"preprocess": lambda x: tf.ensure_shape(tf.numpy_function(abs, [x], x.dtype), [None])},
             "preprocess calls tf.py_function",
         ),
-        ({"postprocess": tf.RaggedTensor.from_tensor}, "postprocess returns a RaggedTensor"),
+        ({"preprocess": tf.RaggedTensor.from_tensor}, "preprocess returns a RaggedTensor"),
         ({"postprocess": lambda y: {}}, "postprocess returns no tensors"),
         ({"preprocess": lambda x: tf.gather(x, [9])}, "made-up inputs.*Pass examples"),
         (

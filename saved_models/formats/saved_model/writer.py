@@ -19,6 +19,8 @@ from jax2tf._compat.tensorflow.saving import AutoTrackable, as_if_saving, captur
 from jax2tf.primitives.ir import profiles
 from jax2tf.primitives.program import Weight
 
+from ...capture.clients import composites
+from ...capture.clients.methods import METHOD_NAMES
 from ...capture.signature import layout
 from ...capture.traced_signature import TracedSignature
 from ...store import row_facts
@@ -95,7 +97,7 @@ def write(
         if function.name not in (DEFAULT_SIGNATURE, "signatures", *dir(root)):
             setattr(root, function.name, call)
     tf.saved_model.save(root, str(path), signatures, options)
-    _finish_graph(path, row_reasons)
+    _finish_graph(path, functions, row_reasons)
     warnings = [warning for body in bodies for warning in body.warnings]
     precision = settings.precision
     if precision == "int8" and not any(body.is_quantized for body in bodies):
@@ -110,8 +112,13 @@ def write(
     )
 
 
-def _finish_graph(path: Path, row_reasons: Mapping[str, str | None]) -> None:
+def _finish_graph(
+    path: Path, functions: Sequence[TracedSignature], row_reasons: Mapping[str, str | None]
+) -> None:
     model = check_folder(path)
+    for function in functions:
+        definition = model.meta_graphs[0].signature_def[function.name]
+        definition.method_name = METHOD_NAMES[function.signature.method]
     row_facts.write(model.meta_graphs[0], row_reasons)
     for node in all_nodes(model.meta_graphs[0].graph_def):
         # TensorFlow names a lookup table after the author's path to its vocabulary file.
@@ -154,12 +161,17 @@ def _variables(bodies: Sequence[Body], settings: SaveSettings, written: set[Hash
 def _structured(function: TracedSignature, signature: Concrete) -> Callable[..., Any]:
     """The signature as Python callers know the function: by its own arguments and results."""
     arguments, results = layout(function.arguments), layout(function.results)
-    specs = list(function.inputs.values())
+    specs = [
+        whole.spec if composites.is_composite(whole) else whole
+        for whole in composites.refilled(function.arguments, function.inputs.values())
+    ]
 
     def call(*args: PyTree[tf.Tensor]) -> PyTree[tf.Tensor]:
         inputs = dict(zip(tf.nest.flatten(arguments), tf.nest.flatten(args)))
-        outputs = signature(*(inputs[position] for position in range(len(specs))))
-        return jax.tree.map(lambda position: outputs[function.outputs[position]], results)
+        parts = [composites.taken_apart(inputs[position]) for position in range(len(specs))]
+        answer = signature(*jax.tree.leaves(parts))
+        outputs = composites.refilled(function.results, map(answer.get, function.outputs))
+        return jax.tree.map(lambda position: composites.assembled(outputs[position]), results)
 
     names = function.argument_names[: len(arguments)]
     # TensorFlow's loader takes a function that starts with `self` for a method.

@@ -12,8 +12,9 @@ from jax2tf._base.types import Tensors
 from jax2tf._compat.jax.exports import explicit_constraints
 from jax2tf._compat.jax.jaxprs import dimension_variables
 
+from ...capture.clients.composites import holds_composite
 from ...capture.traced_signature import TracedSignature
-from ..examples import batched_inputs
+from ..examples import batched_inputs, row_count
 from .facts import SHARED, Fact, Mixed, Rows, first_mixed, unless_mixed
 from .in_jax import program as jax_program
 from .in_tf import graph as tf_graph
@@ -33,18 +34,34 @@ def batch_size(function: TracedSignature) -> Any:
     return batch if all(aval.shape and aval.shape[0] == batch for aval in outputs) else None
 
 
+def unfit_for_batches(function: TracedSignature) -> str | None:
+    """Why requests cannot be joined or padded, even if their rows are independent."""
+    if holds_composite((function.arguments, function.results)):
+        return "the components of a ragged or sparse tensor have no rows to join"
+    batch = batch_size(function)
+    if batch is None or not batched_inputs(function):
+        return "it has no batch size that leads its inputs and all of its outputs"
+    if function.is_stateful:
+        return "it changes its state on each call"
+    if function.preprocess:
+        is_led = all(
+            row_count(function, request) is not None for request in function.examples or ()
+        )
+    else:
+        shapes = dict(zip(function.inputs, (aval.shape for aval in function.avals)))
+        is_led = all(shapes[name][0] == batch for name in batched_inputs(function))
+    return None if is_led else "its inputs have different leading sizes"
+
+
 def mixing_in_program(function: TracedSignature) -> str | None:
     """Why requests may not be joined or padded, or None if it is proved that they may.
 
     The proof is that row `i` of each output depends only on row `i` of the batched inputs, the
     other inputs and the weights: not on other rows, on `i`, or on the number of rows.
     """
-    batch, batched = batch_size(function), batched_inputs(function)
-    if batch is None or not batched:
-        return "it has no batch size that leads its inputs and all of its outputs"
-    traced = function.traced
-    if function.is_stateful:
-        return "it changes its state on each call"
+    if reason := unfit_for_batches(function):
+        return reason
+    batch, batched, traced = batch_size(function), batched_inputs(function), function.traced
     if traced.tf_state and traced.tf_state.random:
         return "call_tf draws new random numbers on each call"
     for text, difference, is_equality in explicit_constraints(batch.scope):

@@ -1,0 +1,1 @@
+"""What clients send and get: ragged and sparse tensors, records, and requests that hold them."""
