@@ -52,7 +52,7 @@ def load(
     """
     if isinstance(tags, str):
         tags = [tags]
-    with explain_load_errors(path, tags), tf.init_scope():
+    with explain_load_errors(path, tags, served_only=False), tf.init_scope():
         root = tf.saved_model.load(str(local_path(path)), tags)
     function = _choose(root, signature, path)
     traces = getattr(function, "concrete_functions", [function])

@@ -19,7 +19,7 @@ from jax2tf._base.types import StrPath
 from jax2tf._xla import Reader, Target, written_for
 
 from .store.engines import digest_of_copy
-from .store.folder import GRAPH_FILES, XLA_OP, check_folder, local_path
+from .store.folder import GRAPH_FILES, XLA_OP, check_folder, load_known_libraries, local_path
 from .store.metadata import read_metadata, write_metadata
 from .store.publishing.draft import publishing
 from .store.records import EXAMPLES_FILE
@@ -66,7 +66,8 @@ def retarget(path: StrPath, destination: StrPath, *, min_tf_version: str = "2.18
     Raises:
       ConversionError: an op needs a newer TensorFlow.
       VerificationError: the copy does not give JAX's values.
-      ModelError: the model is damaged, or `destination` cannot take the copy.
+      ModelError: the model is damaged, the library of a custom op has not been loaded, or
+        `destination` cannot take the copy.
 
     Example:
       retarget("models/classifier/1", "models/for-2.15", min_tf_version="2.15")
@@ -76,6 +77,8 @@ def retarget(path: StrPath, destination: StrPath, *, min_tf_version: str = "2.18
     model = check_folder(source, read_weights=True)
     if source.resolve() in local_path(destination).resolve().parents:
         raise ModelError(f"'{destination}' is inside '{source}'. Choose a path outside the model.")
+    if has_examples := (source / EXAMPLES_FILE).exists():
+        load_known_libraries(source)
 
     # A function is stored once for each signature that calls it.
     rewrite = functools.cache(functools.partial(_rewritten, source, reader))
@@ -108,7 +111,7 @@ def retarget(path: StrPath, destination: StrPath, *, min_tf_version: str = "2.18
             )
             metadata = dataclasses.replace(metadata, min_tf_version=reader.name, lite_digest=digest)
             write_metadata(draft.path, metadata)
-        examples = verify(draft.path).examples if (source / EXAMPLES_FILE).exists() else 0
+        examples = verify(draft.path).examples if has_examples else 0
     modules = rewrite.cache_info().currsize
     return Retargeted(
         draft.published, reader.name, modules, examples, gradient_problem, xla_form_problem

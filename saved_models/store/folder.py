@@ -14,7 +14,7 @@ from jax2tf._base.errors import ModelError
 from jax2tf._base.types import StrPath
 
 from .metadata import read_metadata
-from .op_libraries import provide_ops
+from .op_libraries import op_names, provide_ops
 
 GRAPH_FILES = ("saved_model.pb", "saved_model.pbtxt")
 DEFAULT_SIGNATURE = tf.saved_model.DEFAULT_SERVING_SIGNATURE_DEF_KEY
@@ -23,6 +23,7 @@ DRY_RUN_PREFIX = "dry_run/"
 XLA_OP = "XlaCallModule"
 # The flag that says whether a model's XLA forms run, and a part of their functions' names.
 XLA_WORKS, XLA_FORM_MARK = "jax2tf_xla_works", "jax2tf_xla_form"
+_SERVING_TAGS = (tf.saved_model.SERVING,)
 # The checkpoint's last entry, so reading it shows a truncated file without reading the weights.
 _OBJECT_GRAPH_KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
 
@@ -81,18 +82,27 @@ def check_folder(path: StrPath, *, read_weights: bool = False) -> SavedModel:
 
 @contextlib.contextmanager
 def explain_load_errors(
-    path: StrPath, tags: Iterable[str] | None = (tf.saved_model.SERVING,)
+    path: StrPath, tags: Iterable[str] | None = _SERVING_TAGS, *, served_only: bool = True
 ) -> Iterator[None]:
-    """Prepares to load the graph with these tags, and turns a failure into a ModelError.
-
-    It checks the folder and loads the known op libraries that the graph needs.
-    """
-    _provide_ops(local_path(path), tags)
+    """Runs `load_known_libraries`, and turns a failure to load the model into a ModelError."""
+    load_known_libraries(path, tags, served_only=served_only)
     try:
         yield
     except (tf.errors.OpError, OSError, RuntimeError, ValueError, TypeError, LookupError) as error:
         check_folder(path, read_weights=True)
         raise ModelError(f"TensorFlow cannot load '{path}': {brief(error)}") from error
+
+
+def load_known_libraries(
+    path: StrPath, tags: Iterable[str] | None = _SERVING_TAGS, *, served_only: bool = True
+) -> None:
+    """Checks the folder, and that this process then has the ops of the graph with these tags.
+
+    A session needs only the ops that it can run, while `tf.saved_model.load` needs them all.
+    """
+    for graph in check_folder(path).meta_graphs:
+        if tags is None or set(graph.meta_info_def.tags) == set(tags):
+            provide_ops(op_names(graph.graph_def, served_only=served_only), local_path(path))
 
 
 def brief(error: BaseException) -> str:
@@ -103,12 +113,6 @@ def brief(error: BaseException) -> str:
     if "Graph execution error" in text:
         lines = lines[-1:]
     return " ".join(" ".join(lines).split())[:500] or type(error).__name__
-
-
-def _provide_ops(folder: Path, tags: Iterable[str] | None) -> None:
-    for graph in check_folder(folder).meta_graphs:
-        if tags is None or set(graph.meta_info_def.tags) == set(tags):
-            provide_ops(graph.graph_def, folder)
 
 
 def _check_layout(folder: Path) -> None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,8 +17,9 @@ from .commands import BATCHING_FLAGS, XLA_FLAG, Request, commands
 from .engines import Choice
 from .folder import DEFAULT_SIGNATURE, DRY_RUN_PREFIX, check_folder, local_path
 from .metadata import Metadata, XlaFormMetadata, read_metadata
+from .op_libraries import KNOWN_LIBRARIES, NOT_IN_TF_SERVING, listed, op_names
 from .records import BATCHING_FILE, sample_inputs
-from .requirements import has_xla_module, needs_xla, newer_demand
+from .requirements import custom_ops, has_xla_module, needs_xla, newer_demand
 from .tensors import REST_DTYPES, Tensor, described
 
 _MAX_LISTED_SHAPES = 20
@@ -46,6 +48,9 @@ class Report:
       largest_error: the largest absolute difference from JAX in a float output of the examples.
       min_tf_version: the oldest TensorFlow that it was written for.
       serving_flags: what TF Serving needs besides the model's name, its path and the ports.
+      op_libraries: the packages, such as "tensorflow-text", whose ops it uses.
+      custom_ops: the ops that neither TensorFlow nor those packages have.
+      needs_custom_server: whether a stock TF Serving lacks one of its ops.
     """
 
     path: Path
@@ -61,6 +66,10 @@ class Report:
     serving_flags: list[str]
     warnings: list[str]
     request: Request | None = dataclasses.field(repr=False)
+    op_libraries: list[str]
+    custom_ops: list[str]
+    needs_custom_server: bool
+    op_library_flags: Sequence[str] = ()  # the values of --op_library, if the user has said
 
     @property
     def needs_xla(self) -> bool:
@@ -76,11 +85,29 @@ class Report:
         flags = self.serving_flags
         if self._gains_from_xla:
             flags = [XLA_FLAG, *flags]
-        return commands(self.path, flags, self.min_tf_version, self.request)
+        result = commands(self.path, flags, self.min_tf_version, self.request)
+        if self.custom_ops:
+            names = self.op_library_flags or ["YOUR_LIBRARY.so"]
+            result["jax2tf"] += " " + shlex.join(f"--op_library={name}" for name in names)
+        if self.needs_custom_server:
+            del result["docker"]
+        return result
+
+    @property
+    def _op_libraries_text(self) -> str:
+        texts = [
+            f"{library.package} (in jax2tf's '{library.extra}' extra; before tf.saved_model.load, "
+            f"import {library.module})"
+            for library in KNOWN_LIBRARIES
+            if library.package in self.op_libraries
+        ]
+        if self.custom_ops:
+            texts.append(f"your own, for {listed(self.custom_ops)}")
+        return "; ".join(texts)
 
     def to_json(self) -> dict[str, Any]:
         fields = dataclasses.asdict(dataclasses.replace(self, request=None))
-        del fields["request"]
+        del fields["request"], fields["op_library_flags"]
         return fields | {"path": str(self.path), "commands": self.commands}
 
     def __str__(self) -> str:
@@ -91,6 +118,7 @@ class Report:
             "Size": readable_size(self.size),
             "Weights": f"{count:,} values in {len(self.weights)} variables, {kind}",
             "TensorFlow": f"{self.min_tf_version} or newer",
+            "Op libraries": self._op_libraries_text,
         }
         if self.largest_error is not None:
             precision = f", in {self.precision}" if self.precision else ""
@@ -112,6 +140,8 @@ class Report:
         lines += ["Serve it with one of", *(f"  {command}" for command in servers.values())]
         if self._gains_from_xla:
             lines.append(f"  Without {XLA_FLAG}, plain ops answer every request.")
+        if self.op_libraries and not self.needs_custom_server:
+            lines.append(f"  TF Serving has the ops of {', '.join(self.op_libraries)} built in.")
         if query:
             lines += ["Query it with", f"  {query}"]
         return "\n".join([*lines, *(f"Warning: {text}" for text in self.warnings)])
@@ -151,6 +181,12 @@ def inspect(path: StrPath) -> Report:
     if stored and (demand := newer_demand(graph.graph_def, release)):
         release, op = demand
         warnings.append(f"the model needs TensorFlow {release} or newer for its {op} op.")
+    ops, custom = op_names(graph.graph_def), custom_ops(graph.graph_def)
+    if lacking := [*custom, *ops & NOT_IN_TF_SERVING]:
+        warnings.append(
+            f"a stock TF Serving 2.19.1 lacks {listed(lacking)}. Use jax2tf serve, or build "
+            "TF Serving with a library that has what it lacks."
+        )
     return Report(
         path=folder,
         backend=metadata.backend,
@@ -165,6 +201,9 @@ def inspect(path: StrPath) -> Report:
         serving_flags=flags,
         warnings=warnings,
         request=_request(folder, signatures),
+        op_libraries=[library.package for library in KNOWN_LIBRARIES if ops & library.ops],
+        custom_ops=custom,
+        needs_custom_server=bool(lacking),
     )
 
 
@@ -204,10 +243,10 @@ def _xla_form_lines(form: XlaFormMetadata) -> list[str]:
     shapes = "its one shape"
     if names:
         values = sorted([shape[name] for name in names] for shape in form.shapes)
-        listed = ", ".join(map(_as_tuple, values[:_MAX_LISTED_SHAPES]))
+        text = ", ".join(map(_as_tuple, values[:_MAX_LISTED_SHAPES]))
         if len(values) > _MAX_LISTED_SHAPES:
-            listed += f" and {len(values) - _MAX_LISTED_SHAPES} more"
-        shapes = f"{_as_tuple(names)} = {listed}"
+            text += f" and {len(values) - _MAX_LISTED_SHAPES} more"
+        shapes = f"{_as_tuple(names)} = {text}"
     if form.pads:
         shapes += ", and pads other batches to those where that pays"
     gains = " to ".join(dict.fromkeys(f"{gain:.1f}" for gain in (min(form.gains), max(form.gains))))

@@ -11,7 +11,7 @@ from pathlib import Path
 import tensorflow as tf
 
 from jax2tf._base.errors import MissingExtraError, ModelError
-from jax2tf._base.graphs.walk import all_nodes
+from jax2tf._base.graphs.walk import all_nodes, reachable_nodes
 
 _MAX_LISTED_OPS = 4
 
@@ -60,17 +60,22 @@ TEXT = OpLibrary(
     "tensorflow-text", "tensorflow_text", "text", "python/*/_*.so", frozenset(_TEXT_OPS.split())
 )
 KNOWN_LIBRARIES = (TEXT,)
+# tensorflow-text 2.15 has all of those ops. TF Serving up to 2.19.1 links 2.12.1, without these.
+NOT_IN_TF_SERVING = frozenset(
+    {"TFText>RoundRobinGenerateMasks", "TFText>RoundRobinTrim", "TFText>Utf8Binarize"}
+)
 
 
-def op_names(graph_def: tf.compat.v1.GraphDef) -> set[str]:
-    """The graph's ops. A node may also name a function in place of an op."""
+def op_names(graph_def: tf.compat.v1.GraphDef, *, served_only: bool = False) -> set[str]:
+    """The graph's ops, or those that a server can run. A node may name a function instead."""
+    nodes = reachable_nodes(graph_def) if served_only else all_nodes(graph_def)
     functions = {function.signature.name for function in graph_def.library.function}
-    return {node.op for node in all_nodes(graph_def)} - functions
+    return {node.op for node in nodes} - functions
 
 
-def provide_ops(graph_def: tf.compat.v1.GraphDef, path: Path) -> None:
-    """Loads the known libraries that the graph needs, and raises if an op is still missing."""
-    missing = _unregistered(op_names(graph_def))
+def provide_ops(ops: Iterable[str], path: Path) -> None:
+    """Loads the known libraries that have a model's ops, and raises if one is still missing."""
+    missing = _unregistered(ops)
     for library in KNOWN_LIBRARIES:
         if missing & library.ops:
             library.load()

@@ -15,6 +15,7 @@ from jax2tf._base.graphs.walk import all_nodes, callees, reachable_nodes
 
 from .folder import XLA_FORM_MARK, XLA_OP
 from .op_history import ADDED, KNOWN_OPS, NEWEST
+from .op_libraries import KNOWN_LIBRARIES, op_names
 
 _ADDED_IN = {feature: release for release, text in ADDED.items() for feature in text.split()}
 _KNOWN_OPS = frozenset(re.findall(r"\S{4}", KNOWN_OPS))
@@ -53,21 +54,31 @@ def oldest_tensorflow(graph_def: tf.compat.v1.GraphDef) -> tuple[str, str] | Non
     """The oldest release that has all that the graph uses, and an op that needs it; None for 2.15.
 
     Give it the graph as it is saved, without the attributes that have their default values. Every
-    function counts, since a loader imports even those that nothing calls.
+    function counts, since a loader imports even those that nothing calls. An op from a library asks
+    for that library, and not for a release.
     """
-    names = {function.signature.name for function in graph_def.library.function}
-    nodes = list(all_nodes(graph_def))
     demands = {
         (_ADDED_IN[feature], node.op)
-        for node in nodes
+        for node in all_nodes(graph_def)
         for feature in _features(node)
         if feature in _ADDED_IN
     }
     # Of any other op, we know only that the installed release has it.
     installed = max(".".join(tf.__version__.split(".")[:2]), NEWEST, key=_numbers)
-    ops = {node.op for node in nodes} - names
+    ops = filter(_is_tensorflows, op_names(graph_def))
     demands |= {(installed, op) for op in ops if fingerprint(op) not in _KNOWN_OPS}
     return max(sorted(demands), key=lambda demand: _numbers(demand[0]), default=None)
+
+
+def custom_ops(graph_def: tf.compat.v1.GraphDef) -> list[str]:
+    """The ops that neither TensorFlow nor a known library has."""
+    ops = op_names(graph_def).difference(*(library.ops for library in KNOWN_LIBRARIES))
+    return sorted(op for op in ops if not _is_tensorflows(op))
+
+
+def _is_tensorflows(op: str) -> bool:
+    """Loading a library adds nothing to `tf.raw_ops`. TensorFlow reserves the underscore."""
+    return fingerprint(op) in _KNOWN_OPS or op.startswith("_") or hasattr(tf.raw_ops, op)
 
 
 def newer_demand(graph_def: tf.compat.v1.GraphDef, release: str) -> tuple[str, str] | None:

@@ -49,7 +49,8 @@ def test_the_newest_demand_counts_even_where_nothing_calls_it(tmp_path):
     assert oldest_tensorflow(saved(tmp_path, both, TEXT, served=False)) == ("2.20", "DecodeWebP")
 
 
-def test_an_unknown_op_needs_the_installed_release():
+def test_an_op_that_is_newer_than_the_table_needs_the_installed_release(monkeypatch):
+    monkeypatch.setattr(tf.raw_ops, "DecodeSomethingNew", None, raising=False)
     graph = tf.compat.v1.GraphDef()
     graph.node.add(op="DecodeSomethingNew")
     release, op = oldest_tensorflow(graph)

@@ -1,4 +1,4 @@
-"""Rewrites saved_models/_op_history.py from the op registries of TensorFlow's releases.
+"""Rewrites saved_models/store/op_history.py from the op registries of TensorFlow's releases.
 
 Run `python -m tests.support.op_history [FOLDER]`. It downloads one wheel at a time with uv, and
 keeps only each one's registry and list of types, in FOLDER if one is named.
@@ -17,7 +17,7 @@ from tensorflow.core.framework import op_def_pb2
 from jax2tf.saved_models.store.requirements import attribute_features, fingerprint
 
 RELEASES = [f"2.{minor}" for minor in range(15, 23)]
-TABLE = Path(__file__).parents[2] / "saved_models" / "_op_history.py"
+TABLE = Path(__file__).parents[2] / "saved_models" / "store" / "op_history.py"
 
 # Through the C API, so that neither the wheel's Python nor its dependencies are needed.
 DUMP = """
