@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from ..._convert import positional_names
 from ...saved_models.capture import signature as naming
+from ...saved_models.capture.clients import composites, methods
 from ...saved_models.capture.exported import ExportedCall
 from ...saved_models.capture.pure_model import PureModel
 from ..errors import UsageError
@@ -47,12 +48,16 @@ def _inputs(signature: naming.Signature) -> tuple[tuple[Any, ...], list[str]]:
     if isinstance(fn, jax.export.Exported):
         call = ExportedCall(fn, signature.params is not None)
         fn, inputs = call.function, call.specs if inputs is None else inputs
-    arguments = naming.argument_specs(inputs)
+    arguments = naming.argument_specs(methods.inputs_for(signature.method, inputs))
+    if composites.holds_composite(arguments):
+        raise UsageError("an .npz file holds no ragged or sparse examples. Give a reference.")
     if signature.preprocess:
-        stems = positional_names(signature.preprocess)
+        derived = naming.path_names(positional_names(signature.preprocess), arguments)
     else:
-        stems = PureModel(fn, signature.params).convention.argument_names(len(arguments))
-    return arguments, naming.input_names(stems, arguments)
+        convention = PureModel(fn, signature.params).convention
+        stems = convention.argument_names(len(arguments))
+        derived = convention.input_names(arguments) or naming.path_names(stems, arguments)
+    return arguments, naming.input_names(naming.unique_names(derived), arguments)
 
 
 def _in_order(

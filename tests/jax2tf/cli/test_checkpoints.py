@@ -193,19 +193,29 @@ def test_the_requests_in_a_file(tmp_path, shape, saved, want):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("source", "path", "flags", "engine", "error"),
+    ("path", "flags", "engine", "error"),
     [
-        ("apply", "m.TFLITE", [INPUT], LiteRtEngine, 1e-6),
-        ("apply", "m.tflite", [INPUT, "--quantize=int8", "--tolerance=0.1"], LiteRtEngine, 0.1),
-        ("apply", "m.onnx", ["--input=float32[batch,4]"], OnnxEngine, 1e-6),
+        ("m.TFLITE", [INPUT], LiteRtEngine, 1e-6),
+        ("m.tflite", [INPUT, "--quantize=int8", "--tolerance=0.1"], LiteRtEngine, 0.1),
+        ("m.onnx", ["--input=float32[batch,4]"], OnnxEngine, 1e-6),
     ],
 )
-def test_the_suffix_chooses_the_format(export, source, path, flags, engine, error):
+def test_the_suffix_chooses_the_format(export, path, flags, engine, error):
     np.savez("x.npz", X)
-    code, out, _ = export(f"net.py:{source}", path, "--params=w.npz", "--examples=x.npz", *flags)
+    code, out, _ = export("net.py:apply", path, "--params=w.npz", "--examples=x.npz", *flags)
     assert code == 0 and ("quantize" in out) == (error == 0.1)
     got = engine(Path(path).read_bytes())("serving_default", {"x": X})["y"]
     np.testing.assert_allclose(got, X @ W + B, atol=error)
+
+
+@pytest.mark.slow
+def test_signatures_in_one_tflite_file(export):
+    np.savez("x.npz", x=X, z=X)
+    flags = ["--params=w.npz", "--examples=x.npz", "--quantize=int16x8"]
+    assert export("net:both", "m.tflite", *flags).code == 0
+    engine = LiteRtEngine(Path("m.tflite").read_bytes())
+    np.testing.assert_allclose(engine("a", {"x": X})["y"], X @ W + B, atol=0.05)
+    np.testing.assert_allclose(engine("b", {"z": X})["y"], -X, atol=0.05)
 
 
 @pytest.mark.slow
@@ -216,6 +226,15 @@ def test_a_vmfb_file(export):
     assert export("net:apply", "m.vmfb", *flags).code == 0
     got = load_vm_flatbuffer_file("m.vmfb", driver="local-sync").main(X).to_host()
     np.testing.assert_allclose(got, X @ W + B, atol=1e-6)
+
+
+def test_examples_are_named_after_a_pytree_or_after_preprocess(tmp_path):
+    np.savez(file := tmp_path / "x.npz", row_b=B, row_a=-B, text=np.array(["1", "é"]))
+    inputs = [{"a": tf.TensorSpec([2]), "b": tf.TensorSpec([2])}]
+    _, got = examples.with_examples(file, lambda row: row["a"], {"inputs": inputs})
+    assert_equal(got, [({"a": -B, "b": B},)])
+    options = {"inputs": [tf.TensorSpec([None], tf.string)], "preprocess": lambda text: text}
+    assert_equal(examples.with_examples(file, jnp.sin, options)[1], [(np.array(["1", "é"]),)])
 
 
 def test_each_signature_gets_the_examples_that_name_its_inputs(export):
