@@ -28,27 +28,41 @@ def linear(params: hub.Params, x: Array) -> Array:
     return x @ params["weight"] + params["bias"]
 
 
-def block(params: hub.Params, x: Array, start: Array, cache: Cache) -> tuple[Array, Cache]:
+def block(
+    params: hub.Params, x: Array, start: Array, cache: Cache, padding: Array | None = None
+) -> tuple[Array, Cache]:
     projected = linear(params["attn"]["c_attn"], layer_norm(params["ln_1"], x, EPSILON))
     query, key, value = jnp.split(projected, 3, axis=-1)
     keys = lax.dynamic_update_slice_in_dim(cache[0], key, start, axis=1)
     values = lax.dynamic_update_slice_in_dim(cache[1], value, start, axis=1)
     visible = jnp.arange(keys.shape[1]) <= start + jnp.arange(x.shape[1])[:, None]
+    if padding is not None:
+        visible &= jnp.arange(keys.shape[1]) >= padding[:, None, None, None]
     x += linear(params["attn"]["c_proj"], attend(query, keys, values, HEADS, visible))
     hidden = jax.nn.gelu(linear(params["mlp"]["c_fc"], layer_norm(params["ln_2"], x, EPSILON)))
     return x + linear(params["mlp"]["c_proj"], hidden), (keys, values)
 
 
 def read(
-    params: hub.Params, tokens: Array, start: Array, caches: list[Cache]
+    params: hub.Params,
+    tokens: Array,
+    start: Array,
+    caches: list[Cache],
+    padding: Array | None = None,
 ) -> tuple[Array, list[Cache]]:
-    """Adds `tokens` to the caches at position `start`, and returns the next token's logits."""
+    """Adds `tokens` to the caches at position `start`, and returns the next token's logits.
+
+    `padding` says how many positions at the start of each row are to be ignored.
+    """
     words = params["wte"]["weight"]
     x = jnp.take(words, tokens, axis=0)
-    x += jnp.take(params["wpe"]["weight"], start + jnp.arange(tokens.shape[1]), axis=0)
+    positions = start + jnp.arange(tokens.shape[1])
+    if padding is not None:
+        positions = jnp.maximum(positions - padding[:, None], 0)
+    x += jnp.take(params["wpe"]["weight"], positions, axis=0)
     new_caches = []
     for layer, cache in zip(hub.in_order(params["h"]), caches):
-        x, cache = block(layer, x, start, cache)
+        x, cache = block(layer, x, start, cache, padding)
         new_caches.append(cache)
     return layer_norm(params["ln_f"], x[:, -1], EPSILON) @ words.T, new_caches
 

@@ -34,5 +34,9 @@ def config(model: str) -> dict[str, Any]:
     return json.loads(Path(hf_hub_download(model, "config.json")).read_bytes())
 
 
+def tokenizer_settings(model: str) -> dict[str, Any]:
+    return json.loads(Path(hf_hub_download(model, "tokenizer.json")).read_bytes())
+
+
 def tokenizer(model: str) -> CompiledTokenizer:
     return Tokenizer.from_file(hf_hub_download(model, "tokenizer.json")).compile()

@@ -1,6 +1,7 @@
 """Runs the manual's examples, each page from top to bottom, in a new process and an empty folder.
 
-A comment line after a `curl` command is the answer that the command must get.
+A comment line after a `curl` command is the answer that the command must get. What needs
+pretrained weights runs among the slow tests, in tests/examples.
 """
 
 import contextlib
@@ -35,19 +36,22 @@ TESTED_ELSEWHERE = (
     "TF_ENABLE_ONEDNN_OPTS=0 tensorflowjs_converter ",
 )
 
+# The heading from which on a page needs pretrained weights.
+WEIGHTS_FROM = {"text.md": "## Sentences to embeddings"}
+PORT = re.compile(r"\b85[01][01]\b")
+
 # Most pages take less time to run than TensorFlow takes to import, so they share that import.
 PROCESSES = multiprocessing.get_context("forkserver")
 PROCESSES.set_forkserver_preload(["jax", "tensorflow", __name__])
 
 
-def blocks(page):
-    return BLOCK.findall(page.read_text(encoding="utf-8"))
-
-
-def script(page):
+def script(page, *, with_weights=False):
     """The page's Python, with a call of `shell` for each command in between."""
+    source = page.read_text(encoding="utf-8")
+    if page.name in WEIGHTS_FROM and not with_weights:
+        source = source[: source.index(WEIGHTS_FROM[page.name])]
     parts = []
-    for language, text in blocks(page):
+    for language, text in BLOCK.findall(source):
         if language == "python":
             parts.append(text)
             continue
@@ -58,11 +62,12 @@ def script(page):
 
 
 def with_free_ports(text):
-    with socket.socket() as grpc, socket.socket() as rest:
-        grpc.bind(("127.0.0.1", 0))
-        rest.bind(("127.0.0.1", 0))
-        ports = {"8500": grpc.getsockname()[1], "8501": rest.getsockname()[1]}
-    text = re.sub(r"\b850[01]\b", lambda match: str(ports[match[0]]), text)
+    with contextlib.ExitStack() as stack:
+        ports = {
+            port: stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1]
+            for port in set(PORT.findall(text))
+        }
+    text = PORT.sub(lambda match: str(ports[match[0]]), text)
     return text.replace("localhost", "127.0.0.1")
 
 
@@ -100,18 +105,22 @@ def run_page(folder):
                 case ["jax2tf", *arguments]:
                     assert main(arguments) == 0, words
                 case ["curl", *_]:
-                    assert subprocess.check_output(words, text=True).strip() == answer
+                    assert subprocess.check_output(words, encoding="utf-8").strip() == answer
                 case _:
                     raise AssertionError(f"no test runs `{shlex.join(words)}`")
 
         runpy.run_path(str(folder / "page.py"), {"shell": shell}, "__main__")
 
 
+def run_examples(page, folder, **options):
+    (folder / "page.py").write_text(with_free_ports(script(page, **options)), encoding="utf-8")
+    with ProcessPoolExecutor(1, PROCESSES) as process:
+        process.submit(run_page, folder).result()
+
+
 @pytest.mark.parametrize("page", [p for p in PAGES if script(p)], ids=lambda page: page.name)
 def test_examples_run(page, tmp_path):
-    (tmp_path / "page.py").write_text(with_free_ports(script(page)), encoding="utf-8")
-    with ProcessPoolExecutor(1, PROCESSES) as process:
-        process.submit(run_page, tmp_path).result()
+    run_examples(page, tmp_path)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -4,18 +4,25 @@ SavedModels run in TensorFlow's C++ loader, in a process without JAX and with XL
 inputs of other sizes than those that `save` checked.
 """
 
+from pathlib import Path
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import onnxruntime
 import pytest
 import tensorflow as tf
+import tensorflow_text
 from ai_edge_litert.interpreter import Interpreter
 from huggingface_hub import hf_hub_download
 
 import jax2tf
 from examples import gpt2, hub, imagenet, minilm, mobilenet, resnet, vit
+from examples.text import write
+from jax2tf.saved_models.store.op_libraries import TEXT
+from tests import test_docs
 from tests.support import cpp_loader
+from tests.support.serving import serving
 
 pytestmark = pytest.mark.slow
 
@@ -25,6 +32,7 @@ SENTENCES = [
     "Someone has a meal.",
     "The stock market fell sharply today.",
 ]
+TEXT_OPS = sorted(Path(tensorflow_text.__file__).parent.glob(TEXT.files))
 IMAGES = [tf.TensorSpec([None, imagenet.SIZE, imagenet.SIZE, 3])]
 
 
@@ -36,6 +44,14 @@ def files():
 @pytest.fixture(scope="module")
 def images(files):
     return imagenet.decode(tf.constant(files)).numpy()
+
+
+@pytest.fixture(scope="module")
+def text_models(tmp_path_factory):
+    """Runs the manual's page on text, whole, and gives the folder of the models that it saved."""
+    folder = tmp_path_factory.mktemp("text")
+    test_docs.run_examples(test_docs.ROOT / "docs/text.md", folder, with_weights=True)
+    return folder / "models"
 
 
 def assert_close(got, want):
@@ -59,10 +75,11 @@ def test_classifiers_name_photos_as_jax_does(tmp_path, files, images, module, ne
     assert labels[2, 0] in ("Egyptian cat", "tiger cat", "tabby")
 
 
-def test_minilm_agrees_with_jax_and_with_its_onnx_twin(tmp_path):
-    assert not minilm.export(tmp_path).needs_xla
-    ids, mask = minilm.tokenize(SENTENCES)
-    got = cpp_loader.run(tmp_path, {"input_ids": ids, "attention_mask": mask})["embedding"]
+def test_minilm_agrees_with_jax_and_with_its_onnx_twin(text_models):
+    sentences = [*SENTENCES, "", "Crème brûlée à 東京 😀"]
+    request = (text_models / "embedder/1", "serving_default", {"sentence": sentences})
+    got = cpp_loader.run_all([request], op_libraries=TEXT_OPS)[0]["embedding"]
+    ids, mask = minilm.tokenize(sentences)
     assert_close(got, jax.jit(minilm.minilm)(hub.weights(minilm.MODEL), ids, mask)["embedding"])
 
     twin = onnxruntime.InferenceSession(
@@ -75,18 +92,24 @@ def test_minilm_agrees_with_jax_and_with_its_onnx_twin(tmp_path):
     assert got[0] @ got[1] > got[0] @ got[2] + 0.2
 
 
-def test_distilgpt2_writes_the_same_tokens(tmp_path):
-    assert not gpt2.export(tmp_path).needs_xla
-    one = gpt2.tokenize("The")
-    two = np.concatenate([gpt2.tokenize(f"The best {x} in the world is") for x in ("city", "food")])
-    requests = [(one, 1), (two, 2), (two, 3)]
-    answers = cpp_loader.run_all(
-        [(tmp_path, "serving_default", {"prompt": p, "seed": seed}) for p, seed in requests]
-    )
-    params, generate = gpt2.weights(), jax.jit(gpt2.generate)
-    for (prompt, seed), answer in zip(requests, answers):
-        np.testing.assert_array_equal(answer["tokens"], generate(params, prompt, seed)["tokens"])
-    assert (answers[1]["tokens"] != answers[2]["tokens"]).any()
+def test_distilgpt2_writes_in_a_batch_what_jax_writes_for_each_prompt_alone(text_models):
+    prompts = ["", "The", "The", "Café in 東京 😀"]
+    inputs = {"prompt": prompts, "seed": [0, 1, 2, 3]}
+    params, tokenizer = jax.device_put(gpt2.weights()), hub.tokenizer(gpt2.MODEL)
+    complete, want = jax.jit(write.complete), []
+    for prompt, seed in zip(*inputs.values()):
+        ids = np.int32([tokenizer.encode(prompt).ids or [write.END]])
+        (tokens,) = complete(params, ids, np.int32([ids.size]), np.int32([seed])).tolist()
+        want.append(tokenizer.decode([token for token in tokens if token != write.END]))
+    assert want[1] != want[2]
+
+    request = (text_models / "writer/1", "serving_default", inputs)
+    (answer,) = cpp_loader.run_all([request], op_libraries=TEXT_OPS)
+    assert [text.decode() for text in answer["text"]] == want
+    with serving(text_models / "writer", rest_api_timeout_in_ms=120_000) as client:
+        assert client.post({"inputs": inputs}) == (200, {"outputs": want})
+        status, reply = client.post({"inputs": {"prompt": ["word " * 1004], "seed": [0]}})
+        assert status == 400 and "1004" in reply["error"]
 
 
 def assert_same_gradient(loss, params, *args):

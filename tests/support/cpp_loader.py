@@ -34,19 +34,19 @@ def run(path, inputs, signature="serving_default", *, xla=False):
     return answer
 
 
-def run_all(requests, *, xla=False):
+def run_all(requests, *, xla=False, op_libraries=()):
     """For each (path, signature, inputs), in order: its outputs, or the LoaderError."""
-    return [answer for answer, _ in run_traced(requests, xla=xla)]
+    return [answer for answer, _ in run_traced(requests, xla=xla, op_libraries=op_libraries)]
 
 
-def run_traced(requests, *, xla=False, python=None):
+def run_traced(requests, *, xla=False, python=None, op_libraries=()):
     """As `run_all`, each with the types of the ops that ran. `python` has another TensorFlow."""
     calls = [_call(*request) for request in requests]
     origin = subprocess.check_output([python or sys.executable, "-P", "-c", _FIND], text=True)
     library = Path(origin.strip()).with_name("libtensorflow_cc.so.2")
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "calls")
-        file.write_bytes(pickle.dumps((str(library), xla, calls)))
+        file.write_bytes(pickle.dumps((str(library), xla, op_libraries, calls)))
         subprocess.run([sys.executable, "-P", __file__, file], check=True, timeout=600)
         answers = pickle.loads(file.read_bytes())
     return [
@@ -86,12 +86,15 @@ class _Output(ctypes.Structure):
 
 
 class _Runtime:
-    def __init__(self, library, xla):
+    def __init__(self, library, xla, op_libraries):
         self._library = ctypes.CDLL(library)
         if not xla:
             self._library._ZN10tensorflow21DisableXlaCompilationEv()
         self._status = self._c("TF_NewStatus")
         self._sessions = {}
+        for file in op_libraries:
+            self._c("TF_LoadLibrary", bytes(file), self._status)
+            self._check()
 
     def _c(self, name, *args, returns=_POINTER):
         """Calls a function of the C API. An integer is passed as 64 bits, as pointers need."""
@@ -171,8 +174,8 @@ class _Runtime:
 
 
 def _main(file):
-    library, xla, calls = pickle.loads(file.read_bytes())
-    runtime, answers = _Runtime(library, xla), []
+    library, xla, op_libraries, calls = pickle.loads(file.read_bytes())
+    runtime, answers = _Runtime(library, xla, op_libraries), []
     for call in calls:
         try:
             answers.append(runtime.run(*call))
