@@ -34,6 +34,7 @@ def test_a_table_of_open_length_is_searched_as_jax_does():
             jnp.searchsorted(np.float32([0, 1]), x, method="sort"),
             jnp.digitize(x, np.arange(2)),
         )
+        found.append(jnp.searchsorted(jnp.arange(table.size), (x > 0) + 1))
         return [*found, *fixed, jnp.digitize(x, table), jnp.interp(x, table, table * 2)]
 
     converted = jax2tf.convert(search, polymorphic_shapes=["n", "m"], backend="tf")

@@ -221,7 +221,7 @@ def test_inputs_that_are_not_rows():
     scale, table = tf.TensorSpec([]), tf.TensorSpec([None, 4])
     assert mixing(lambda x, s: x * s, ROWS, scale) is None
     by_table = lambda x, table: x + table.sum(0)
-    assert "led by the batch" in mixing(by_table, ROWS, table, polymorphic_shapes=["b, _", "n, _"])
+    assert "leading sizes" in mixing(by_table, ROWS, table, polymorphic_shapes=["b, _", "n, _"])
     assert "'batch <= 8'" in mixing(jnp.sin, ROWS, polymorphic_constraints=["batch <= 8"])
     assert "'batch >= 2'" in mixing(jnp.sin, ROWS, polymorphic_constraints=["batch >= 2"])
     assert mixing(jnp.sin, ROWS, polymorphic_constraints=["batch >= 1"]) is None

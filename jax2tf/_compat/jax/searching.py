@@ -59,17 +59,28 @@ def _search(table: jax.Array, query: jax.Array, /, **options: Any) -> jax.Array:
 
 def _bisect(table: jax.Array, query: jax.Array, side: str) -> jax.Array:
     """It probes the entries that JAX does, so that the two agree on a table that is not sorted."""
-    precedes = lax._sort_le_comparator if side == "left" else lax._sort_lt_comparator
 
     def halve(state: _State) -> _State:
         span, low, high = state
         middle = low + ((high - low) >> 1)
-        is_before = precedes(query, table[middle])
+        entries = table.at[middle].get(mode="promise_in_bounds", wrap_negative_indices=False)
+        is_before = _goes_before(query, entries, side)
         return span >> 1, jnp.where(is_before, low, middle), jnp.where(is_before, middle, high)
 
     length = jnp.asarray(table.size, jnp.int32)
     start = jnp.zeros_like(query, jnp.int32)
     return jax.lax.while_loop(lambda state: state[0] > 0, halve, (length, start, start + length))[2]
+
+
+def _goes_before(query: jax.Array, entries: jax.Array, side: str) -> jax.Array:
+    """In the order of `jnp.sort`, where NaN comes last."""
+    if not jnp.issubdtype(query.dtype, jnp.floating):
+        precedes = lax._sort_le_comparator if side == "left" else lax._sort_lt_comparator
+        return precedes(query, entries)
+    # JAX's comparators would turn both sides into integers in every step.
+    if side == "left":
+        return (query <= entries) | jnp.isnan(entries)
+    return ~((query >= entries) | jnp.isnan(query))
 
 
 def _length(sized: Any) -> Any:
