@@ -1,4 +1,4 @@
-"""Concurrent HTTP clients that cost little, since they share the cores with the server."""
+"""Concurrent clients that cost little, since they share the cores with the server."""
 
 import asyncio
 import re
@@ -6,9 +6,11 @@ import time
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+import grpc
 import uvloop
 
 CLIENTS = 32
+GRPC_PREDICT = "/tensorflow.serving.PredictionService/Predict"
 
 
 class Load(NamedTuple):
@@ -18,11 +20,33 @@ class Load(NamedTuple):
 
 
 def send(port: int, route: str, bodies: Iterable[bytes], clients: int = CLIENTS) -> Load:
-    """Posts each body. Every client keeps its connection, and sends when it has its last reply."""
-    return uvloop.run(_send(port, route, list(bodies), clients))
+    """Sends each body. Every client keeps its connection, and sends when it has its last reply.
+
+    The route is a URL's path, or `GRPC_PREDICT`, whose clients share one connection.
+    """
+    run = _call if route == GRPC_PREDICT else _post
+    return uvloop.run(run(port, route, list(bodies), clients))
 
 
-async def _send(port: int, route: str, bodies: list[bytes], clients: int) -> Load:
+async def _call(port: int, route: str, bodies: list[bytes], clients: int) -> Load:
+    latencies, replies = [0.0] * len(bodies), [b""] * len(bodies)
+    options = [("grpc.enable_http_proxy", 0)]
+    async with grpc.aio.insecure_channel(f"127.0.0.1:{port}", options) as channel:
+        await channel.channel_ready()
+        predict = channel.unary_unary(route)
+
+        async def client(work: Iterator[tuple[int, bytes]]) -> None:
+            for index, body in work:
+                sent = time.perf_counter()
+                replies[index] = await predict(body)
+                latencies[index] = time.perf_counter() - sent
+
+        start, work = time.perf_counter(), enumerate(bodies)
+        await asyncio.gather(*(client(work) for _ in range(clients)))
+        return Load(time.perf_counter() - start, latencies, replies)
+
+
+async def _post(port: int, route: str, bodies: list[bytes], clients: int) -> Load:
     head = (
         f"POST {route} HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n".encode()
     )

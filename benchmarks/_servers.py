@@ -9,21 +9,47 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 
 
-@contextlib.contextmanager
-def server(command: Sequence[str], environment: Mapping[str, str] | None = None) -> Iterator[int]:
-    """Runs a Python module with a free port as its last argument, until the block ends."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    arguments = [sys.executable, "-m", *command, str(port)]
-    with subprocess.Popen(arguments, env={**os.environ, **(environment or {})}) as process:
-        try:
+class Servers(contextlib.ExitStack):
+    """Processes that start side by side, and run until the block ends."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._given: set[int] = set()
+        self._processes: dict[int, subprocess.Popen] = {}
+
+    def free_port(self) -> int:
+        """A port that no other of these servers is about to take."""
+        while True:
+            with socket.create_server(("127.0.0.1", 0)) as free:
+                port = free.getsockname()[1]
+            if port not in self._given:
+                self._given.add(port)
+                return port
+
+    def start(self, command: Sequence[str], environment: Mapping[str, str] | None = None) -> int:
+        """Runs a Python module with a free port as its last argument, and returns that port."""
+        port = self.free_port()
+        arguments = [sys.executable, "-m", *command, str(port)]
+        process = subprocess.Popen(arguments, env={**os.environ, **(environment or {})})
+        self._processes[port] = self.enter_context(process)
+        self.callback(process.terminate)
+        return port
+
+    def wait_until_ready(self) -> None:
+        for port, process in self._processes.items():
             while not _listens(port):
                 if process.poll() is not None:
-                    raise RuntimeError(f"{command[0]} did not start")
+                    raise RuntimeError(f"{process.args} did not start")
                 time.sleep(0.1)
-            yield port
-        finally:
-            process.terminate()
+
+
+@contextlib.contextmanager
+def server(command: Sequence[str]) -> Iterator[int]:
+    """The port of one server, once it is ready."""
+    with Servers() as servers:
+        port = servers.start(command)
+        servers.wait_until_ready()
+        yield port
 
 
 def _listens(port: int) -> bool:
