@@ -18,8 +18,8 @@ XLA_FLAG = "--xla_cpu_compilation_enabled=true"
 BATCHING_FLAGS = ["--enable_batching=true", "--enable_per_model_batching_parameters=true"]
 
 _GRPC_PORT, _REST_PORT = 8500, 8501
-_IMAGE_RELEASE = (2, 19)
-_IMAGE = "tensorflow/serving:2.19.1"
+# TF Serving's releases, by the TensorFlow that each was built on. Its nightly follows TensorFlow's.
+_IMAGE_TAGS = {(2, 19): "2.19.1", (2, 20): "2.20.0", (2, 21): "2.21.0"}
 _MAX_BODY_LENGTH = 400
 
 
@@ -34,7 +34,7 @@ class Request(NamedTuple):
 
 
 def commands(
-    path: Path, flags: Sequence[str], min_tf_version: str, request: Request | None
+    path: Path, flags: Sequence[str], min_tf_version: str, request: Request | None, for_cuda: bool
 ) -> dict[str, str]:
     folder = path.absolute()
     if is_version(folder):
@@ -49,16 +49,30 @@ def commands(
         link = shlex.join(["ln", "-sfn", str(folder), str(base / "1")])
         setup = f"mkdir -p {shlex.quote(str(base))} && {link} && "
     server = [f"--model_name={name}", f"--model_base_path={base}", f"--rest_api_port={_REST_PORT}"]
-    release = tuple(map(int, re.findall(r"\d+", min_tf_version)))
-    image = _IMAGE if release <= _IMAGE_RELEASE else "tensorflow/serving:latest"
+    release = tuple(map(int, re.findall(r"\d+", min_tf_version)))[:2]
+    tag = next((tag for built_on, tag in _IMAGE_TAGS.items() if release <= built_on), "nightly")
     ports = [word for n in (_GRPC_PORT, _REST_PORT) for word in ("-p", f"127.0.0.1:{n}:{n}")]
-    docker = ["docker", "run", "--rm", *ports, "--mount", mount, "-e", f"MODEL_NAME={name}", image]
+    # TF Serving has no handler for SIGTERM, so as process 1 it would ignore `docker stop`.
+    docker = [
+        "docker",
+        "run",
+        "--rm",
+        "--init",
+        *ports,
+        "--mount",
+        mount,
+        "-e",
+        f"MODEL_NAME={name}",
+    ]
     own_flags = [flag for flag in flags if flag != XLA_FLAG]
     result = {
         "jax2tf": setup + shlex.join(["jax2tf", "serve", *server, *own_flags]),
         "tensorflow_model_server": setup + shlex.join(["tensorflow_model_server", *server, *flags]),
-        "docker": shlex.join([*docker, *flags]),
+        "docker": shlex.join([*docker, f"tensorflow/serving:{tag}", *flags]),
     }
+    if for_cuda:
+        image = f"tensorflow/serving:{tag}-gpu"
+        result["docker_gpu"] = shlex.join([*docker, "--gpus", "all", image, *flags])
     if request:
         result["curl"] = _curl(folder, name, request)
     return result

@@ -19,7 +19,7 @@ from .folder import DEFAULT_SIGNATURE, DRY_RUN_PREFIX, check_folder, local_path
 from .metadata import Metadata, XlaFormMetadata, read_metadata
 from .op_libraries import KNOWN_LIBRARIES, NOT_IN_TF_SERVING, listed, op_names
 from .records import BATCHING_FILE, sample_inputs
-from .requirements import custom_ops, has_xla_module, needs_xla, newer_demand
+from .requirements import custom_ops, has_cuda_module, has_xla_module, needs_xla, newer_demand
 from .tensors import REST_DTYPES, Tensor, described
 
 _MAX_LISTED_SHAPES = 20
@@ -51,6 +51,7 @@ class Report:
       op_libraries: the packages, such as "tensorflow-text", whose ops it uses.
       custom_ops: the ops that neither TensorFlow nor those packages have.
       needs_custom_server: whether a stock TF Serving lacks one of its ops.
+      has_cuda_module: whether it holds an XLA program that was compiled for CUDA.
     """
 
     path: Path
@@ -69,6 +70,7 @@ class Report:
     op_libraries: list[str]
     custom_ops: list[str]
     needs_custom_server: bool
+    has_cuda_module: bool
     op_library_flags: Sequence[str] = ()  # the values of --op_library, if the user has said
 
     @property
@@ -85,7 +87,8 @@ class Report:
         flags = self.serving_flags
         if self._gains_from_xla:
             flags = [XLA_FLAG, *flags]
-        result = commands(self.path, flags, self.min_tf_version, self.request)
+        for_cuda = self.needs_xla and self.has_cuda_module and not self.needs_custom_server
+        result = commands(self.path, flags, self.min_tf_version, self.request, for_cuda)
         if self.custom_ops:
             names = self.op_library_flags or ["YOUR_LIBRARY.so"]
             result["jax2tf"] += " " + shlex.join(f"--op_library={name}" for name in names)
@@ -204,6 +207,7 @@ def inspect(path: StrPath) -> Report:
         op_libraries=[library.package for library in KNOWN_LIBRARIES if ops & library.ops],
         custom_ops=custom,
         needs_custom_server=bool(lacking),
+        has_cuda_module=has_cuda_module(graph.graph_def),
     )
 
 

@@ -41,6 +41,11 @@ def needed_nodes(
     return (node for node in nodes if optional.isdisjoint(callees(node)))
 
 
+def has_cuda_module(graph_def: tf.compat.v1.GraphDef) -> bool:
+    modules = (node for node in all_nodes(graph_def) if node.op == XLA_OP)
+    return any("platforms" in n.attr and b"CUDA" in n.attr["platforms"].list.s for n in modules)
+
+
 def has_xla_module(graph_def: tf.compat.v1.GraphDef) -> bool:
     return any(node.op == XLA_OP for node in reachable_nodes(graph_def))
 

@@ -1,6 +1,7 @@
 """`inspect` and `verify`: reports, commands, damaged folders and models of earlier releases."""
 
 import csv
+import dataclasses
 import json
 import shutil
 import subprocess
@@ -65,6 +66,12 @@ def test_commands_keep_a_path_as_text(report):
     (mount,) = csv.reader([docker[docker.index("--mount") + 1]])
     assert mount == ["type=bind", f"source={base}", "target=/models/gr_e_s", "readonly"]
     assert docker[-2:] == ["tensorflow/serving:2.19.1", flag]
+    assert "--init" in docker
+    gpu = shell(report.commands["docker_gpu"], "docker")
+    assert gpu[-4:] == ["--gpus", "all", "tensorflow/serving:2.19.1-gpu", flag]
+    for release, tag in [("2.15", "2.19.1"), ("2.21", "2.21.0"), ("2.22", "nightly")]:
+        other = dataclasses.replace(report, min_tf_version=release, has_cuda_module=False).commands
+        assert f"tensorflow/serving:{tag} " in other["docker"] and "docker_gpu" not in other
     _, body, url = shell(report.commands["curl"], "curl")
     assert np.shape(json.loads(body)["inputs"]["x"]) == (1, 4)
     assert url == "http://localhost:8501/v1/models/gr_e_s:predict"
