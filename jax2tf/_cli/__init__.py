@@ -2,7 +2,8 @@
 
 Each command is a module whose docstring is its help, with `ARGUMENTS`, `FLAGS` and
 `run(flags, *arguments)`. `FLAGS` lists calls of absl's `DEFINE_` functions, which lack only their
-`flag_values`. A command imports JAX and TensorFlow inside `run`, so that help is instant.
+`flag_values`. With `TAKES_UNKNOWN`, `run` gets whatever else was given. A command imports JAX and
+TensorFlow inside `run`, so that help is instant.
 """
 
 import sys
@@ -64,9 +65,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(name: str, flags: absl.FlagValues, arguments: list[str]) -> None:
     command = _COMMANDS[name]
+    takes_unknown = getattr(command, "TAKES_UNKNOWN", False)
     with checking_flags():  # absl reads the text of a --flagfile
-        _, *positional = flags([name, *arguments])
-    if len(positional) != len(command.ARGUMENTS):
+        _, *positional = flags([name, *arguments], known_only=takes_unknown)
+    if len(positional) != len(command.ARGUMENTS) and not takes_unknown:
         expected = " and ".join(command.ARGUMENTS) or "only flags"
         raise UsageError(f"expected {expected}, but got {positional or 'nothing'}.")
     import_tensorflow_alone()

@@ -3,27 +3,31 @@
   jax2tf serve --model_name=classifier --model_base_path=models/classifier --rest_api_port=8501
 
 New versions are picked up as they appear. SIGTERM or Ctrl-C answers the requests already taken,
-then exits; a second one exits at once.
+then exits; a second one exits at once. As on TF Serving, an unknown argument is only a warning.
 """
 
 import contextlib
 import dataclasses
+import difflib
 import gc
+import importlib.metadata
 import logging
+import os
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 from absl import flags as absl
 
-from jax2tf.saved_models.serving.options import ServerOptions
+from jax2tf.saved_models.serving.options import DRAIN_SECONDS, IGNORED_FLAGS, ServerOptions
 
 from .._base.errors import import_extra
 from . import op_library
 from .errors import checking_flags
 
 ARGUMENTS = ()
+TAKES_UNKNOWN = True
 
 _DEFINERS: dict = {
     str: absl.DEFINE_string,
@@ -32,30 +36,74 @@ _DEFINERS: dict = {
     bool: absl.DEFINE_bool,
 }
 _FIELDS = dataclasses.fields(ServerOptions)
-_XLA_HELP = "Accepted, as by TF Serving. Here XLA is always on."
 FLAGS = (
     *(partial(_DEFINERS[f.type], f.name, f.default, f.metadata["help"]) for f in _FIELDS),
-    partial(absl.DEFINE_bool, "xla_cpu_compilation_enabled", True, _XLA_HELP),
-    partial(absl.DEFINE_bool, "xla_gpu_compilation_enabled", True, _XLA_HELP),
+    partial(
+        absl.DEFINE_integer,
+        "max_tensor_memory_in_mb",
+        None,
+        "Fail a request for which the tensors of all models, weights included, would need more.",
+        lower_bound=1,
+    ),
     op_library.FLAG,
+    partial(absl.DEFINE_bool, "version", None, "Print the versions of jax2tf and TensorFlow."),
+    *(
+        partial(_DEFINERS[kind], name, None, f"Ignored: {reason}.")
+        for name, (kind, reason) in IGNORED_FLAGS.items()
+    ),
 )
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+_GRACE_SECONDS = 5
+
+_log = logging.getLogger("jax2tf")
 
 
-def run(flags: absl.FlagValues) -> None:
+def run(flags: absl.FlagValues, *unknown: str) -> None:
+    import tensorflow as tf
+
+    if flags.version:
+        print(f"jax2tf serve: {importlib.metadata.version('jax2tf')}")
+        print(f"TensorFlow Library: {tf.__version__}")
+        return
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    _log.setLevel(logging.INFO)
+    _warn_of_unused(flags, unknown)
     with checking_flags():
         options = ServerOptions(**{field.name: getattr(flags, field.name) for field in _FIELDS})
+    if megabytes := flags.max_tensor_memory_in_mb:
+        # TensorFlow reads these when it makes its first device.
+        os.environ.update(
+            TF_CPU_ALLOCATOR_USE_BFC="true", TF_CPU_BFC_MEM_LIMIT_IN_MB=str(megabytes)
+        )
     server = import_extra("jax2tf.saved_models.serving.server", "serve")
     op_library.load(flags.op_library)
     gc.freeze()  # Or each full collection would stall requests while it walks TensorFlow's modules.
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    log = logging.getLogger("jax2tf")
-    log.setLevel(logging.INFO)
-    with _stop_request() as stop, server.Server(options):
+    with _stop_request() as stop, server.Server(options, stop.is_set):
         if not options.rest_api_port:
-            log.info("REST is off. --rest_api_port=8501 turns it on")
+            _log.info("REST is off. --rest_api_port=8501 turns it on")
         stop.wait()
-        log.info("Draining")
+        _log.info("Draining")
+        last_resort = threading.Timer(DRAIN_SECONDS + _GRACE_SECONDS, _abandon_requests)
+        last_resort.daemon = True
+        last_resort.start()
+
+
+def _warn_of_unused(flags: absl.FlagValues, unknown: Sequence[str]) -> None:
+    for argument in unknown:
+        close = difflib.get_close_matches(argument.lstrip("-").partition("=")[0], flags, 1, 0.8)
+        hint = f". Did you mean --{close[0]}?" if close else ""
+        _log.warning("Ignoring the unknown argument %s%s", argument, hint)
+    for name, (_, reason) in IGNORED_FLAGS.items():
+        if flags[name].present:
+            _log.warning("Ignoring --%s: %s", name, reason)
+    if flags.enable_per_model_batching_parameters and not flags.enable_batching:
+        _log.warning("Ignoring --enable_per_model_batching_parameters without --enable_batching")
+
+
+def _abandon_requests() -> None:
+    """Python would wait for their threads, and nothing can stop a loop within XLA."""
+    _log.error("Exiting with requests that are still running")
+    os._exit(1)
 
 
 @contextlib.contextmanager

@@ -13,6 +13,7 @@ import tensorflow as tf
 
 from jax2tf._compat.tensorflow.sessions import Runner, extract_sub_graph
 
+from ..store.records import DEFAULT_MAX_BATCH_SIZE
 from .engine import EngineError
 
 # Only rows of one shape share a queue, since padding others would change their answers.
@@ -26,7 +27,7 @@ class Batching:
     """The arguments of BatchFunction, with TF Serving's defaults."""
 
     num_batch_threads: int = os.cpu_count() or 1
-    max_batch_size: int = 1000
+    max_batch_size: int = DEFAULT_MAX_BATCH_SIZE
     batch_timeout_micros: int = 0
     max_enqueued_batches: int = 10
     allowed_batch_sizes: tuple[int, ...] = ()

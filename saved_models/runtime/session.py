@@ -4,14 +4,16 @@ import copy
 import logging
 import math
 import time
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.core.protobuf.meta_graph_pb2 import SignatureDef
+from tensorflow.core.protobuf.meta_graph_pb2 import SignatureDef, TensorInfo
 
 from jax2tf._base.errors import ModelError
-from jax2tf._base.graphs.walk import all_nodes
+from jax2tf._base.graphs.effects import PYTHON_CALLS
+from jax2tf._base.graphs.walk import all_nodes, reachable_nodes
 from jax2tf._base.types import NamedArrays
 from jax2tf._compat.tensorflow.sessions import Runner, load_session
 
@@ -28,6 +30,7 @@ QUICK_SECONDS = 200e-6
 _SLOW_SECONDS = 10 * QUICK_SECONDS
 # With one of these, a quick call says nothing about the next.
 _UNPREDICTABLE_OPS = {"While", "StatelessWhile", "NextIteration", XLA_OP}
+_LOADER_SIGNATURES = ("__saved_model_init_op", "__saved_model_train_op")
 
 
 class SessionEngine(Engine):
@@ -35,6 +38,10 @@ class SessionEngine(Engine):
 
     With `batching`, concurrent calls share a run unless the model says that their rows may
     influence each other. `trust_unmarked` makes the model `trusted`, as in `row_facts.read`.
+
+    Attributes:
+      callable_names: the signatures that are meant for clients.
+      signatures: those of them that can run, each with its dense outputs.
     """
 
     def __init__(
@@ -43,18 +50,26 @@ class SessionEngine(Engine):
         config: tf.compat.v1.ConfigProto | None = None,
         batching: Batching | None = None,
         *,
+        tags: Sequence[str] = (tf.saved_model.SERVING,),
         trust_unmarked: bool = False,
     ) -> None:
-        with explain_load_errors(path):
-            self._session, meta_graph = load_session(path, config)
+        with explain_load_errors(path, tags):
+            self._session, meta_graph = load_session(path, config, tags)
             # Copied, or they would keep the whole graph's message alive.
             self.definitions = copy.deepcopy(dict(meta_graph.signature_def))
             graph_def = meta_graph.graph_def
-            predictable = _UNPREDICTABLE_OPS.isdisjoint(node.op for node in all_nodes(graph_def))
+            ops = {node.op for node in all_nodes(graph_def)}
+            if ops.intersection(PYTHON_CALLS) and _calls_python(graph_def):
+                raise ValueError(
+                    "it calls tf.py_function or tf.numpy_function, whose Python code no "
+                    "server has. Write that step with TensorFlow ops."
+                )
+            predictable = _UNPREDICTABLE_OPS.isdisjoint(ops)
+            self.callable_names = sorted(self.definitions.keys() - _LOADER_SIGNATURES)
             self.signatures = {
                 name: LoadedSignature(definition, self._session, predictable)
                 for name, definition in self.definitions.items()
-                if _is_dense(definition)
+                if _can_run(definition)
             }
             reasons = row_facts.read(meta_graph, trusted=path if trust_unmarked else None)
             for name, signature in self.signatures.items():
@@ -62,7 +77,7 @@ class SessionEngine(Engine):
                     signature.batched = BatchedRunner(signature.alone, graph_def, batching)
                 elif batching and signature.has_rows and not name.startswith(DRY_RUN_PREFIX):
                     _log.info("Not batching '%s' of '%s': %s", name, path, reasons[name])
-        if not self.signatures:
+        if not self.callable_names:
             raise ModelError(f"'{path}' has no signature to serve. Save it with at least one.")
 
     def __call__(
@@ -91,7 +106,8 @@ class LoadedSignature:
     def __init__(
         self, definition: SignatureDef, session: tf.compat.v1.Session, predictable: bool
     ) -> None:
-        self.inputs, self.outputs = described(definition.inputs), described(definition.outputs)
+        self.inputs = described(definition.inputs)
+        self.outputs = described(dense(definition.outputs))
         find = session.graph.get_tensor_by_name
         self.alone = Runner(
             session,
@@ -126,10 +142,18 @@ class LoadedSignature:
         return outputs
 
 
-def _is_dense(definition: SignatureDef) -> bool:
-    """False for sparse and ragged tensors, and for the signature that initialises the model."""
-    infos = [*definition.inputs.values(), *definition.outputs.values()]
-    return bool(definition.outputs) and all(info.name and info.dtype for info in infos)
+def dense(infos: Mapping[str, TensorInfo]) -> dict[str, TensorInfo]:
+    """Leaves out sparse and ragged tensors, and the op that initialises the model."""
+    return {name: info for name, info in infos.items() if info.name and info.dtype}
+
+
+def _calls_python(graph_def: tf.compat.v1.GraphDef) -> bool:
+    return any(node.op in PYTHON_CALLS for node in reachable_nodes(graph_def))
+
+
+def _can_run(definition: SignatureDef) -> bool:
+    takes_dense = len(dense(definition.inputs)) == len(definition.inputs)
+    return takes_dense and bool(dense(definition.outputs))
 
 
 def _size(inputs: NamedArrays) -> int:

@@ -1,4 +1,4 @@
-"""Reads TF Serving's three kinds of configuration file."""
+"""Reads TF Serving's configuration files."""
 
 import dataclasses
 import os
@@ -6,11 +6,12 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+import tensorflow as tf
 from google.protobuf import descriptor_pool, message_factory, text_format, wrappers_pb2
 from google.protobuf.descriptor_pb2 import FieldDescriptorProto as Field
 from google.protobuf.descriptor_pb2 import FileDescriptorProto
 from google.protobuf.message import Message
-from tensorflow_serving.config.model_server_config_pb2 import ModelServerConfig
+from tensorflow_serving.config.model_server_config_pb2 import TENSORFLOW, ModelServerConfig
 
 from jax2tf._base.types import StrPath
 
@@ -39,6 +40,12 @@ _SCHEMA: dict[str, dict[str, dict[str, Any]]] = {
     },
     "PrometheusConfig": {"enable": {"type": Field.TYPE_BOOL}, "path": {"type": Field.TYPE_STRING}},
     "MonitoringConfig": {"prometheus_config": {"type_name": ".PrometheusConfig"}},
+    "SSLConfig": {
+        "server_key": {"type": Field.TYPE_STRING},
+        "server_cert": {"type": Field.TYPE_STRING},
+        "custom_ca": {"type": Field.TYPE_STRING},
+        "client_verify": {"type": Field.TYPE_BOOL},
+    },
 }
 
 
@@ -65,7 +72,11 @@ def read_models(options: ServerOptions) -> list[ModelConfig]:
         if not options.model_name:
             raise ConfigError("--model_name is empty.")
         return [ModelConfig(options.model_name, local_path(options.model_base_path))]
-    config = _parse(path, ModelServerConfig())
+    return models_in(_parse(path, ModelServerConfig()), path)
+
+
+def models_in(config: ModelServerConfig, path: str) -> list[ModelConfig]:
+    """The models that a message lists. Errors name `path` as its source."""
     if not config.HasField("model_config_list"):
         raise ConfigError(f"{path} has no model_config_list.")
     models: dict[str, ModelConfig] = {}
@@ -74,9 +85,16 @@ def read_models(options: ServerOptions) -> list[ModelConfig]:
             raise ConfigError(f"{path}: each config needs a name and a valid base_path.")
         if entry.name in models:
             raise ConfigError(f"{path} lists the model {entry.name!r} twice.")
-        if entry.model_platform not in ("", "tensorflow"):
+        # The old model_type stands for the platform, but the two don't go together.
+        if (entry.model_platform, entry.model_type) not in (("tensorflow", 0), ("", TENSORFLOW)):
             raise ConfigError(
-                f"{path}: model_platform is {entry.model_platform!r}, but must be 'tensorflow'."
+                f"{path}: model_platform is {entry.model_platform!r} for {entry.name!r}, but must "
+                "be 'tensorflow', with no model_type."
+            )
+        if entry.HasField("logging_config"):
+            raise ConfigError(
+                f"{path}: {entry.name!r} has a logging_config, but neither this server nor a "
+                "stock TF Serving can log requests. Remove it."
             )
         policy = entry.model_version_policy
         kind = policy.WhichOneof("policy_choice")
@@ -105,14 +123,15 @@ def read_batching(path: StrPath) -> Batching:
     splits = given.enable_large_batch_splitting.value
     largest_run = number("max_execution_batch_size", largest, most=largest) if splits else largest
     sizes = list(given.allowed_batch_sizes)
-    if sizes and (sizes != sorted(set(sizes)) or sizes[0] < 1 or sizes[-1] != largest_run):
+    if sizes and (sizes != sorted(set(sizes)) or sizes[0] < 1 or sizes[-1] != largest):
         raise ConfigError(
-            f"{path}: allowed_batch_sizes is {sizes}, but must rise and end at {largest_run}, "
-            "the largest batch that runs."
+            f"{path}: allowed_batch_sizes is {sizes}, but must rise and end at {largest}, "
+            "which is max_batch_size."
         )
-    if not sizes and largest_run < largest:
-        # TensorFlow's op takes the size to split at from this list. Allowing all pads nothing.
-        sizes = list(range(1, largest_run + 1))
+    if largest_run < largest:
+        # TensorFlow's op splits at the last of this list. Allowing all sizes pads nothing.
+        smaller = [size for size in sizes or range(1, largest_run) if size < largest_run]
+        sizes = [*smaller, largest_run]
     return Batching(
         num_batch_threads=number(
             "num_batch_threads", usual.num_batch_threads, most=_MAX_BATCH_THREADS
@@ -135,7 +154,35 @@ def read_metrics_path(path: str) -> str | None:
     return prometheus.path or _METRICS_PATH
 
 
-def _parse[M: Message](path: StrPath, message: M) -> M:
+def read_session_config(options: ServerOptions) -> tf.compat.v1.ConfigProto:
+    """TensorFlow's settings for each version: the file's, and then those of the flags."""
+    config = tf.compat.v1.ConfigProto()
+    if options.tensorflow_session_config_file:
+        _parse(options.tensorflow_session_config_file, config)
+    config.allow_soft_placement = True
+    # In the pool that sessions share by default, a few long loops would take every thread.
+    config.use_per_session_threads = True
+    if any(options.op_threads):
+        config.intra_op_parallelism_threads, config.inter_op_parallelism_threads = (
+            options.op_threads
+        )
+    if fraction := options.per_process_gpu_memory_fraction:
+        config.gpu_options.per_process_gpu_memory_fraction = fraction
+    return config
+
+
+def read_tls(path: str) -> Any:
+    """A text SSLConfig that has all that TLS needs."""
+    tls = _parse(path, _new_message("SSLConfig"), is_secret=True)
+    for name in ("server_key", "server_cert", *(["custom_ca"] if tls.client_verify else [])):
+        if "-----BEGIN " not in getattr(tls, name):
+            raise ConfigError(
+                f"{path}: {name} must be the text of a PEM file, with \\n for each line break."
+            )
+    return tls
+
+
+def _parse[M: Message](path: StrPath, message: M, *, is_secret: bool = False) -> M:
     try:
         if os.path.getsize(path) > _MAX_FILE_BYTES:
             raise ConfigError(f"{path} is over 1 MiB, too large for a configuration file.")
@@ -145,9 +192,11 @@ def _parse[M: Message](path: StrPath, message: M) -> M:
     except UnicodeError:
         raise ConfigError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except (text_format.ParseError, RecursionError) as error:
-        raise ConfigError(
-            f"{path} is not a text {message.DESCRIPTOR.name}: {str(error)[:300]}"
-        ) from None
+        cause = str(error)[:300]
+        if is_secret:  # The parser quotes the text.
+            line = error.GetLine() if isinstance(error, text_format.ParseError) else None
+            cause = f"see line {line or 1}. Write each line break in a PEM text as \\n."
+        raise ConfigError(f"{path} is not a text {message.DESCRIPTOR.name}: {cause}") from None
 
 
 def _new_message(name: str) -> Any:

@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import threading
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,14 +13,21 @@ from tensorflow_serving.apis.get_model_status_pb2 import ModelVersionStatus
 
 from jax2tf._base.errors import Error, ModelError
 
-from ..runtime.batching import Batching
 from ..store.folder import brief, is_saved_model, versions
-from .config import ModelConfig, read_batching
+from .config import ModelConfig
 from .options import ConfigError, ServerOptions
-from .servable import Servable
+from .servable import Loader, Servable
 from .status import InvalidRequestError, RequestError
 
 _log = logging.getLogger(__name__)
+
+
+class NoVersionError(ModelError):
+    """A base path has no version to serve, which may change at any moment."""
+
+
+class LabelError(ConfigError):
+    """A label would point at a version that cannot answer."""
 
 
 class ModelSpec(NamedTuple):
@@ -44,34 +52,31 @@ class _Failure(NamedTuple):
 class ServedModel:
     """The versions of one model.
 
-    One thread calls `update`. It replaces `routes` and `statuses` whole, so readers need no lock.
+    One thread at a time calls `update`. It replaces `routes` and `statuses` whole, so readers need
+    no lock.
     """
 
-    def __init__(self, name: str, options: ServerOptions, batching: Batching | None) -> None:
-        self._name, self._options, self._batching = name, options, batching
+    def __init__(self, name: str, options: ServerOptions, loader: Loader) -> None:
+        self._name, self._options, self._loader = name, options, loader
         self.routes = _Routes({}, {})
         self.statuses: Mapping[int, ModelVersionStatus] = {}
         self._failures: dict[Path, _Failure] = {}
 
     def update(self, config: ModelConfig) -> list[Error]:
-        """Loads, relabels and unloads, in that order, so that no request finds a gap."""
+        """Relabels, loads and unloads, in that order, so that no request finds a gap."""
+        self.routes = self.routes._replace(labels=config.labels)
         try:
             folders = versions(config.base_path)
         except OSError as error:
-            return [
-                ModelError(f"cannot read the base path '{config.base_path}': {error.strerror}.")
-            ]
+            kind = NoVersionError if isinstance(error, FileNotFoundError) else ModelError
+            return [kind(f"cannot read the base path '{config.base_path}': {error.strerror}.")]
         wanted = {version: folders[version] for version in config.select(folders)}
         self._failures = {p: f for p, f in self._failures.items() if p in wanted.values()}
         errors: list[Error] = []
         for version, path in wanted.items():
             if self._should_load(version, path) and (failure := self._load(version, path)):
                 errors.append(failure)
-        servables, labels = self.routes
-        if not self._options.allow_version_labels_for_unavailable_models:
-            for label, version in config.labels.items():
-                if labels.get(label) != version and version not in wanted.keys() & servables.keys():
-                    return [*errors, self._label_error(label, version)]
+        servables = self.routes.servables
         if not wanted:
             errors.append(_no_versions_error(config, folders))
         keep_old = wanted and not wanted.keys() & servables.keys()
@@ -105,7 +110,7 @@ class ServedModel:
         if not replaces:
             self._set_status(version, "LOADING")
         try:
-            servable = Servable(path, self._options, self._batching)
+            servable = self._loader.load(path)
         except Exception as cause:  # Whatever a version holds, polling must go on.
             error = cause
             if not isinstance(error, Error):
@@ -125,33 +130,60 @@ class ServedModel:
         new = ModelVersionStatus(version=version, state=state, status=status)
         self.statuses = {**self.statuses, version: new}
 
-    def _label_error(self, label: str, version: int) -> ConfigError:
-        return ConfigError(
-            f"the label {label!r} of {self._name} points at version {version}, which is not "
-            "available. Serve it, or pass --allow_version_labels_for_unavailable_models."
-        )
-
 
 class Models:
     """Every model of a server. Names are keys into the configuration, and never become paths."""
 
     def __init__(self, options: ServerOptions) -> None:
         self._options = options
-        self._batching = Batching() if options.enable_batching else None
-        if options.batching_parameters_file:
-            self._batching = read_batching(options.batching_parameters_file)
+        self._loader = Loader(options)
+        self._updating = threading.Lock()
+        self.configs: list[ModelConfig] = []
         self._models: dict[str, ServedModel] = {}
 
     def __contains__(self, name: str) -> bool:
         return name in self._models
 
-    def update(self, configs: list[ModelConfig]) -> list[Error]:
-        """Follows the configuration and the disk. Returns what went wrong; the rest is applied."""
+    def update(self, configs: list[ModelConfig] | None = None) -> list[Error]:
+        """Follows the disk, and `configs` if given. Returns what went wrong; the rest is applied.
+
+        Raises:
+          LabelError: then nothing has changed.
+        """
+        with self._updating:
+            if configs is not None:
+                for config in configs:
+                    self._check_labels(config)
+                self.configs = configs
+            return self._follow(self.configs)
+
+    def unavailable(self) -> list[str]:
+        """The configured models that have no version loaded."""
+        loaded = {name for name, model in self._models.items() if model.routes.servables}
+        return [config.name for config in self.configs if config.name not in loaded]
+
+    def _check_labels(self, config: ModelConfig) -> None:
+        model = self._models.get(config.name)
+        servables, labels = model.routes if model else ({}, {})
+        allows_new = self._options.allow_version_labels_for_unavailable_models
+        for label, version in config.labels.items():
+            is_moved = labels.get(label, version) != version
+            if version in servables or (allows_new and not is_moved):
+                continue
+            advice = "Load the version first, and then label it"
+            if not is_moved:
+                advice += ", or pass --allow_version_labels_for_unavailable_models"
+            raise LabelError(
+                f"the label {label!r} of {config.name} points at version {version}, which is not "
+                f"available. {advice}."
+            )
+
+    def _follow(self, configs: list[ModelConfig]) -> list[Error]:
         before = [model.statuses for model in self._models.values()]
         errors = []
         for config in configs:
             if config.name not in self._models:
-                model = ServedModel(config.name, self._options, self._batching)
+                model = ServedModel(config.name, self._options, self._loader)
                 self._models = {**self._models, config.name: model}
             errors += self._models[config.name].update(config)
         for name in self._models.keys() - {config.name for config in configs}:
@@ -180,7 +212,7 @@ class Models:
             raise RequestError(
                 StatusCode.NOT_FOUND, f"Could not find any versions of model {target.name}"
             )
-        version = _version_of(target, model.routes.labels)
+        version = target.version  # TF Serving ignores a label here.
         if version is None:
             return [statuses[version] for version in sorted(statuses, reverse=True)]
         if version not in statuses:
@@ -209,14 +241,14 @@ def _list_files(folder: Path) -> set[tuple[Path, int, int]]:
 def _no_versions_error(config: ModelConfig, folders: Mapping[int, Path]) -> ModelError:
     base = config.base_path
     if folders:
-        return ModelError(
+        return NoVersionError(
             f"'{base}' has the versions {sorted(folders)}, but the model_version_policy of "
             f"{config.name} asks for {sorted(config.specific or ())}."
         )
-    problem = (
-        "is a SavedModel itself, not a base path" if is_saved_model(base) else "holds no version"
+    advice = (
+        "A base path holds SavedModels in folders named 1, 2 and so on, which "
+        "save(..., version='next') makes."
     )
-    return ModelError(
-        f"'{base}' {problem}. A base path holds SavedModels in folders named 1, 2 and so on, "
-        "which save(..., version='next') makes."
-    )
+    if is_saved_model(base):
+        return ModelError(f"'{base}' is a SavedModel itself, not a base path. {advice}")
+    return NoVersionError(f"'{base}' holds no version. {advice}")

@@ -33,7 +33,8 @@ _PACKED_TAGS = {
     field: bytes([TensorProto.DESCRIPTOR.fields_by_name[field].number << 3 | 2])
     for field in ("float_val", "double_val", "scomplex_val", "dcomplex_val")
 }
-_BYTES_PER_STRING = 24
+_VALUES_AT_ONCE = 1 << 16
+BYTES_PER_STRING = 24
 
 
 def decoded_size(protos: Mapping[str, TensorProto], dtypes: Mapping[str, tf.DType]) -> int:
@@ -62,7 +63,7 @@ def decoded_size(protos: Mapping[str, TensorProto], dtypes: Mapping[str, tf.DTyp
         if dtype == tf.string:
             strings = proto.string_val
             repeated = max(count - len(strings), 0) * len(strings[-1]) if strings else 0
-            total += count * _BYTES_PER_STRING + repeated + sum(map(len, strings))
+            total += count * BYTES_PER_STRING + repeated + sum(map(len, strings))
             total += len(proto.tensor_content)
         else:
             total += count * dtype.size
@@ -90,8 +91,10 @@ def encode(array: np.ndarray, proto: TensorProto, as_content: bool) -> None:
         packed = BytesValue(value=array.tobytes()).SerializeToString()
         proto.MergeFromString(packed and _PACKED_TAGS[field] + packed[1:])
         return
-    values = array.ravel()
-    getattr(proto, field).extend((values.view(seen_as) if seen_as else values).tolist())
+    values = array.ravel().view(seen_as) if seen_as else array.ravel()
+    # A Python list takes up to 40 bytes for each value.
+    for start in range(0, len(values), _VALUES_AT_ONCE):
+        getattr(proto, field).extend(values[start : start + _VALUES_AT_ONCE].tolist())
 
 
 def _decode_tensor(name: str, proto: TensorProto) -> np.ndarray:

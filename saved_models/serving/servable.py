@@ -1,127 +1,94 @@
 """One version of a model: loaded, warmed up, and ready for requests."""
 
-from collections.abc import Iterator
+import dataclasses
+import queue
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import numpy as np
-import tensorflow as tf
-from google.protobuf.message import DecodeError
-from grpc import StatusCode
-from tensorflow.core.protobuf.meta_graph_pb2 import SignatureDef
-from tensorflow_serving.apis.predict_pb2 import PredictRequest
-from tensorflow_serving.apis.prediction_log_pb2 import PredictionLog
-
 from jax2tf._base.errors import ModelError
-from jax2tf._base.types import NamedArrays
 
 from ..runtime.batching import Batching
-from ..runtime.engine import Engine, EngineError
 from ..runtime.served import with_lite
 from ..runtime.session import SessionEngine
-from ..store.folder import DEFAULT_SIGNATURE
-from ..store.records import BATCHING_FILE, MAX_WARMUP_RECORDS, WARMUP_FILE
-from ..store.tensors import described
-from . import proto_tensors
-from .config import read_batching
+from ..store.folder import check_folder
+from ..store.records import BATCHING_FILE
+from ..store.requirements import needs_xla
+from .config import read_batching, read_session_config
+from .endpoint import Endpoints
 from .options import ServerOptions
-from .status import InvalidRequestError, RequestError
-
-_CALLS_NOT_SERVED = ("classify_log", "regress_log", "multi_inference_log")
+from .warmup import warm_up
 
 
-class Endpoint:
-    """One signature, which checks each request against `definition` and gives it to `engine`."""
+class Loader:
+    """Loads versions as the flags, and the files that they name, ask."""
 
-    def __init__(self, name: str, definition: SignatureDef, engine: Engine) -> None:
-        self.name, self.engine = name, engine
-        self.inputs, self.outputs = described(definition.inputs), described(definition.outputs)
-        self.dtypes = {key: tf.as_dtype(tensor.dtype) for key, tensor in self.inputs.items()}
-        self.numpy_dtypes = {key: np.dtype(d.as_numpy_dtype) for key, d in self.dtypes.items()}
-        self._defaults = {key: tf.make_ndarray(value) for key, value in definition.defaults.items()}
+    def __init__(self, options: ServerOptions) -> None:
+        self._options = options
+        self._tags = options.saved_model_tags.split(",")
+        self._session_config = read_session_config(options)
+        self._batching = Batching() if options.enable_batching else None
+        if options.batching_parameters_file:
+            self._batching = read_batching(options.batching_parameters_file)
 
-    def __call__(self, inputs: NamedArrays, timeout: float | None = None) -> NamedArrays:
-        """Runs on arrays of the right dtypes, and gives up after `timeout` seconds."""
-        inputs = self._defaults | inputs
-        if missing := self.inputs.keys() - inputs.keys():
-            raise InvalidRequestError(f"the request lacks the inputs {sorted(missing)}.")
-        # An engine checks nothing, and its graph was optimised for these shapes.
-        for name, expected in self.inputs.items():
-            if not expected.accepts(inputs[name].shape):
-                raise InvalidRequestError(
-                    f"input {name!r} has shape {inputs[name].shape}, "
-                    f"but the model expects {expected.shape}."
-                )
-        try:
-            return self.engine(self.name, inputs, timeout)
-        except EngineError as error:
-            raise RequestError.from_tf(error) from None
+    def load(self, path: Path) -> Servable:
+        options, batching = self._options, self._batching_of(path)
+        if not (options.xla_cpu_compilation_enabled or options.xla_gpu_compilation_enabled):
+            self._refuse_xla(path)
+        session = SessionEngine(
+            path,
+            self._session_config,
+            batching,
+            tags=self._tags,
+            trust_unmarked=options.batch_without_proof,
+        )
+        servable = Servable(path, session, options)
+        # TensorFlow answers what LiteRT cannot, so it is warmed up for every shape first.
+        if options.enable_model_warmup:
+            warm_up(path, servable.endpoints, batching, options.num_request_iterations_for_warmup)
+        if options.enable_litert:
+            engine = with_lite(session, path, options.op_threads[0])
+            for endpoint in servable.endpoints.values():
+                endpoint.engine = engine
+        return servable
+
+    def _batching_of(self, path: Path) -> Batching | None:
+        if not (self._batching and self._options.enable_per_model_batching_parameters):
+            return self._batching
+        if not (path / BATCHING_FILE).exists():
+            return None
+        own = read_batching(path / BATCHING_FILE)
+        return dataclasses.replace(own, num_batch_threads=self._batching.num_batch_threads)
+
+    def _refuse_xla(self, path: Path) -> None:
+        for graph in check_folder(path).meta_graphs:
+            if set(graph.meta_info_def.tags) == set(self._tags) and needs_xla(graph.graph_def):
+                raise ModelError(f"'{path}' needs XLA, but --xla_cpu_compilation_enabled is false.")
 
 
 class Servable:
-    """A version that has answered its warm-up requests.
+    """A version's signatures and threads. It shares none, so it can stall only its own requests.
 
-    `batching` is the server's setting, unless `options` asks for each version's own.
+    Attributes:
+      rest_workers: the threads that run its REST requests.
+      grpc_turns: a gRPC request comes with a thread, and holds one of these while it runs.
     """
 
-    def __init__(self, path: Path, options: ServerOptions, batching: Batching | None) -> None:
-        if options.enable_per_model_batching_parameters:
-            own = path / BATCHING_FILE
-            batching = read_batching(own) if own.exists() else None
-        config = tf.compat.v1.ConfigProto(
-            allow_soft_placement=True,
-            intra_op_parallelism_threads=options.tensorflow_intra_op_parallelism,
-            inter_op_parallelism_threads=options.tensorflow_inter_op_parallelism,
-        )
-        session = SessionEngine(path, config, batching, trust_unmarked=options.batch_without_proof)
+    def __init__(self, path: Path, session: SessionEngine, options: ServerOptions) -> None:
         self.path, self.definitions = path, session.definitions
-        self.endpoints = {
-            name: Endpoint(name, self.definitions[name], session) for name in session.signatures
-        }
-        # TensorFlow answers what LiteRT cannot, so it is warmed up for every shape first.
-        if options.enable_model_warmup and (path / WARMUP_FILE).exists():
-            self._warm_up(session)
-        if options.enable_litert:
-            engine = with_lite(session, path, options.tensorflow_intra_op_parallelism)
-            for endpoint in self.endpoints.values():
-                endpoint.engine = engine
-
-    def endpoint(self, name: str, if_missing: StatusCode) -> Endpoint:
-        """The signature that a request names. REST and gRPC differ in their code for none."""
-        name = name or DEFAULT_SIGNATURE
-        if name not in self.endpoints:
-            raise RequestError(
-                if_missing,
-                f'Serving signature "{name}" not found. The model has {sorted(self.endpoints)}.',
-            )
-        return self.endpoints[name]
-
-    def _warm_up(self, session: SessionEngine) -> None:
-        try:
-            for request in _warmup_requests(self.path / WARMUP_FILE):
-                name = request.model_spec.signature_name
-                endpoint = self.endpoint(name, StatusCode.FAILED_PRECONDITION)
-                proto_tensors.decoded_size(request.inputs, endpoint.dtypes)
-                inputs = proto_tensors.decode(request.inputs)
-                # The file was written without knowing this server's largest batch.
-                if batched := session.signatures[endpoint.name].batched:
-                    inputs = {key: array[: batched.max_rows] for key, array in inputs.items()}
-                endpoint(inputs)
-        except RequestError as error:
-            raise ModelError(f"'{self.path}' fails its warm-up: {error}") from error
+        self.endpoints = Endpoints.of(
+            {name: self.definitions[name] for name in session.callable_names},
+            session,
+            options.enable_signature_method_name_check,
+        )
+        self.rest_workers = ThreadPoolExecutor(
+            options.rest_api_num_threads or options.usual_threads
+        )
+        self.grpc_turns = turns(options.grpc_max_threads or options.usual_threads)
 
 
-def _warmup_requests(file: Path) -> Iterator[PredictRequest]:
-    try:
-        for count, record in enumerate(tf.data.TFRecordDataset(str(file)), start=1):
-            if count > MAX_WARMUP_RECORDS:
-                raise ModelError(f"'{file}' has more than {MAX_WARMUP_RECORDS} records.")
-            log = PredictionLog.FromString(record.numpy())
-            kind = log.WhichOneof("log_type")
-            if kind == "predict_log":
-                yield log.predict_log.request
-            elif kind not in _CALLS_NOT_SERVED:
-                raise ModelError(f"record {count} of '{file}' is not a predict_log.")
-    except (tf.errors.OpError, DecodeError) as error:
-        raise ModelError(
-            f"the warm-up file '{file}' is corrupt. Export the model again."
-        ) from error
+def turns(count: int) -> queue.SimpleQueue[None]:
+    """A semaphore, at a tenth of the cost of Python's."""
+    tokens: queue.SimpleQueue[None] = queue.SimpleQueue()
+    for _ in range(count):
+        tokens.put(None)
+    return tokens

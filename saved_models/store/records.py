@@ -20,6 +20,8 @@ WARMUP_FILE = "assets.extra/tf_serving_warmup_requests"
 BATCHING_FILE = "batching_params.pbtxt"
 # TF Serving refuses to load a model that has more.
 MAX_WARMUP_RECORDS = 1000
+# With batching on, it also refuses a warm-up request of more rows than max_batch_size.
+DEFAULT_MAX_BATCH_SIZE = 1000
 _ARRAY_FIELDS = ("inputs", "expected", "slack")
 
 

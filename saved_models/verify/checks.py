@@ -15,7 +15,7 @@ from ..capture.traced_signature import TracedSignature
 from ..runtime.engine import Engine
 from ..store.folder import DRY_RUN_PREFIX
 from ..store.metadata import XlaFormMetadata
-from ..store.records import Case
+from ..store.records import DEFAULT_MAX_BATCH_SIZE, Case
 from . import examples, failing_requests
 from .accuracy import Reduction
 from .compare import differing, never_compared
@@ -159,8 +159,12 @@ class Checks:
             ]
             if xla_form.pads:
                 yield DRY_RUN_PREFIX + name, examples.with_rows(function, own[0], 1)
+        most = max(self._buckets, default=DEFAULT_MAX_BATCH_SIZE)
         for request in requests:
-            yield name, request
+            if (examples.row_count(function, request) or 0) <= most:
+                yield name, request
+            elif examples.is_accepted(function, cut := examples.with_rows(function, request, most)):
+                yield name, cut
 
 
 class _Trials:

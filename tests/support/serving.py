@@ -97,6 +97,40 @@ def save_zoo(path):
     return path
 
 
+def save_scorer(path):
+    """Signatures on tf.train.Examples with a float `x`, an integer `n` and a string `tag`."""
+    features = {
+        "x": tf.io.FixedLenFeature([], tf.float32),
+        "n": tf.io.FixedLenFeature([], tf.int64, 0),
+        "tag": tf.io.FixedLenFeature([], tf.string, "a"),
+    }
+
+    def on_examples(fn):
+        def run(inputs):
+            parsed = tf.io.parse_example(inputs, features)
+            x = parsed["x"] + tf.cast(parsed["n"], tf.float32)
+            return fn(x, tf.stack([x, -x], 1), tf.stack([parsed["tag"], parsed["tag"] + "!"], 1))
+
+        return signature(run, inputs=spec([None], "string"))
+
+    signatures = {
+        "serving_default": on_examples(lambda x, s, c: {"scores": s, "classes": c}),
+        "scores": on_examples(lambda x, s, c: {"scores": s}),
+        "classes": on_examples(lambda x, s, c: {"classes": c}),
+        "twice": on_examples(lambda x, s, c: {"outputs": 2 * x}),
+        "column": on_examples(lambda x, s, c: {"outputs": s[:, :1]}),
+        "wide": on_examples(lambda x, s, c: {"outputs": s}),
+        "flat": on_examples(lambda x, s, c: {"scores": x}),
+        "double": on_examples(lambda x, s, c: {"outputs": tf.cast(x, tf.float64)}),
+        "floats": signature(lambda inputs: {"outputs": inputs}, inputs=spec([None])),
+    }
+    with edited_graph(save_signatures(path, signatures)) as graph:
+        graph.signature_def["serving_default"].method_name = "tensorflow/serving/classify"
+        graph.signature_def["twice"].method_name = "tensorflow/serving/regress"
+        graph.signature_def["floats"].method_name = "other"
+    return path
+
+
 @contextlib.contextmanager
 def edited_graph(path):
     model = SavedModel.FromString((path / "saved_model.pb").read_bytes())
@@ -119,6 +153,26 @@ def publish(source, base, version):
     """Copies a model into a base path, where it appears whole."""
     shutil.copytree(source, base / "incoming").rename(base / str(version))
     return base / str(version)
+
+
+def model_list(*models):
+    """A text ModelServerConfig. Each model is its name, its base path and any more text."""
+    entries = [
+        f'config {{ name: "{name}" base_path: "{base}" model_platform: "tensorflow" {rest} }}'
+        for name, base, rest in models
+    ]
+    return f"model_config_list {{ {' '.join(entries)} }}"
+
+
+def write_config(path, *models):
+    scratch = path.with_suffix(".new")
+    scratch.write_text(model_list(*models))
+    return str(scratch.rename(path))
+
+
+def only(*versions, **labels):
+    text = " ".join(f'version_labels {{ key: "{key}" value: {v} }}' for key, v in labels.items())
+    return f"{text} model_version_policy {{ specific {{ versions: {list(versions)} }} }}"
 
 
 def wait_for(condition, seconds=120):

@@ -16,11 +16,13 @@ _IN_CALLING_THREAD = tf.compat.v1.RunOptions(inter_op_thread_pool=-1).SerializeT
 extract_sub_graph = inspect.unwrap(tf.compat.v1.graph_util.extract_sub_graph)
 
 
-def load_session(path: Path, config: tf.compat.v1.ConfigProto) -> tuple[tf.compat.v1.Session, Any]:
+def load_session(
+    path: Path, config: tf.compat.v1.ConfigProto, tags: Sequence[str]
+) -> tuple[tf.compat.v1.Session, Any]:
     """A session with the model's weights restored, and the model's MetaGraphDef."""
     session = tf.compat.v1.Session(graph=tf.Graph(), config=config)
     # The public loader is this and a deprecation warning.
-    return session, SavedModelLoader(str(path)).load(session, [tf.saved_model.SERVING])
+    return session, SavedModelLoader(str(path)).load(session, tags)
 
 
 class Runner:

@@ -42,7 +42,7 @@ def test_help_lists_commands_flags_and_defaults(cli):
         (["inspect", "a", "--jsno"], "jsno"),
         (["bench", "a", "--batch_size=0"], "batch_size"),
         (["bench", "a", "--seconds=soon"], "seconds"),
-        (["serve", "models"], "expected only flags"),
+        (["serve", "models"], "give --model_base_path"),
         (["serve"], "give --model_base_path"),
         (["serve", "--model_base_path=a", "--port=99999"], "at most 65535"),
         (["serve", "--flagfile=missing"], "missing"),

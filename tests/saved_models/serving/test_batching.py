@@ -21,6 +21,7 @@ from tests.support.serving import (
     serving,
     signature,
     spec,
+    write_warmup,
 )
 
 # A batch leaves only when it is full, which makes its size certain.
@@ -30,10 +31,10 @@ FULL_BATCHES = """
 """
 
 
-def batching(base, folder, text):
+def batching(base, folder, text, **flags):
     (folder / "batching.config").write_text(text)
     path = str(folder / "batching.config")
-    return serving(base, enable_batching=True, batching_parameters_file=path)
+    return serving(base, enable_batching=True, batching_parameters_file=path, **flags)
 
 
 def together(client, signature_name, requests):
@@ -96,6 +97,7 @@ def test_a_full_queue_answers_503(tmp_path):
     save_signatures(tmp_path / "1", signature(lambda n: {"y": spin(n)}, n=spec([None], "int64")))
     flags = {"enable_batching": True, "batching_parameters_file": str(tmp_path / "b")}
     with serving(tmp_path, rest_api_timeout_in_ms=1000, **flags) as client:
+        assert client.predict(n=np.int64([1]))["y"] == 1  # The first run takes longer.
         assert {status for status, _ in together(client, "", [[2**62]] * 8)} == {503, 504}
         assert together(client, "", [[3]]) == [(200, {"outputs": [3]})]
 
@@ -222,5 +224,37 @@ def test_a_version_may_bring_its_own_parameters(rows, tmp_path, has_file):
     if has_file:
         text = "max_batch_size { value: 8 } allowed_batch_sizes: 8"
         (version / "batching_params.pbtxt").write_text(text)
-    with serving(tmp_path, enable_batching=True, enable_per_model_batching_parameters=True) as c:
-        assert c.predict(x=[[1]])["batch"] == (8 if has_file else 1)
+    # The file for all models then gives only the number of threads.
+    text = "max_batch_size { value: 4 } allowed_batch_sizes: 4"
+    with batching(tmp_path, tmp_path, text, enable_per_model_batching_parameters=True) as client:
+        assert client.predict(x=[[1]])["batch"] == (8 if has_file else 1)
+
+
+@pytest.mark.parametrize(
+    ("record", "cause"),
+    [
+        (request(x=[[1]] * 9), "9 rows, but max_batch_size is 8"),
+        (request("m", "scalar", x=np.float32(1)), "one first size"),
+        (request("m", "total", x=[1]), "one first size"),
+    ],
+    ids=["large", "scalar", "total"],
+)
+def test_a_warm_up_request_that_tf_serving_cannot_batch_fails_the_load(tmp_path, record, cause):
+    shapes = {"serving_default": [None, 1], "scalar": [], "total": [None]}
+    name = record.model_spec.signature_name or "serving_default"
+    answer = signature(
+        lambda x: {"y": tf.reduce_sum(x) if name == "total" else x}, x=spec(shapes[name])
+    )
+    write_warmup(save_signatures(tmp_path / "1", {name: answer}), [record])
+    with pytest.raises(jax2tf.ModelError, match=cause), batching(tmp_path, tmp_path, PADDED):
+        pass
+
+
+@pytest.mark.parametrize(("buckets", "rows"), [([2, 4], 9), (None, 1001)])
+def test_save_writes_no_warm_up_request_above_the_largest_batch(tmp_path, buckets, rows):
+    example = np.ones(rows, np.float32)
+    options = {"examples": [example], "batch_buckets": buckets, "version": 1}
+    jax2tf.save(tmp_path, lambda x: 2 * x, [spec([None])], **options)
+    flags = {"enable_batching": True, "enable_per_model_batching_parameters": bool(buckets)}
+    with serving(tmp_path, **flags) as client:
+        assert client.post({"inputs": [1]}) == (200, {"outputs": [2]})

@@ -8,7 +8,12 @@ import pytest
 
 from jax2tf import Error
 from jax2tf.saved_models.runtime.batching import Batching
-from jax2tf.saved_models.serving.config import ModelConfig, read_batching, read_models
+from jax2tf.saved_models.serving.config import (
+    ModelConfig,
+    read_batching,
+    read_models,
+    read_session_config,
+)
 from jax2tf.saved_models.serving.options import ConfigError, ServerOptions
 from tests.support.serving import mutate
 
@@ -32,6 +37,12 @@ num_batch_threads { value: 1 }
 thread_pool_name { value: "batches" }
 allowed_batch_sizes: 2
 allowed_batch_sizes: 8
+"""
+OLD_STYLE = 'config { name: "m" base_path: "a" model_type: TENSORFLOW }'
+SPLIT_AT_4 = """
+max_batch_size { value: 8 }
+enable_large_batch_splitting { value: true }
+max_execution_batch_size { value: 4 }
 """
 
 
@@ -70,11 +81,15 @@ def test_files_mean_the_same_however_they_are_saved(tmp_path, save):
         (models, MODELS.replace('name: "m"', ""), "needs a name"),
         (models, MODELS.replace("m 1", r"\0"), "valid base_path"),
         (models, MODELS.replace('"tensorflow"', '"jax"'), "must be 'tensorflow'"),
-        (models, "model_config_list {" + 'config { name: "m" base_path: "a" }' * 2 + "}", "twice"),
+        (models, MODELS.replace('model_platform: "tensorflow"', ""), "must be 'tensorflow'"),
+        (models, MODELS.replace("name:", "model_type: TENSORFLOW name:"), "no model_type"),
+        (models, MODELS.replace("name:", "logging_config {} name:"), "can log requests"),
+        (models, "model_config_list {" + OLD_STYLE * 2 + "}", "twice"),
         (read_batching, "max_batch_size: 8", 'Expected "{"'),
         (read_batching, "max_batch_size { value: 0 }", "max_batch_size is 0"),
         (read_batching, "num_batch_threads { value: 1000000 }", "from 1 to 1024"),
         (read_batching, BATCHING + "allowed_batch_sizes: 4", "must rise and end at 8"),
+        (read_batching, SPLIT_AT_4 + "allowed_batch_sizes: [2, 4]", "must rise and end at 8"),
     ],
     ids=lambda value: str(value)[:12] if not callable(value) else value.__name__,
 )
@@ -101,6 +116,32 @@ def test_fuzzed_files_are_read_or_refused(tmp_path, read, text):
     assert 0 < accepted < 500
 
 
+def test_the_sizes_of_split_batches_end_at_max_batch_size(tmp_path):
+    (tmp_path / "b").write_text(SPLIT_AT_4 + "allowed_batch_sizes: [2, 4, 8]")
+    assert read_batching(tmp_path / "b").allowed_batch_sizes == (2, 4)
+
+
+@pytest.mark.parametrize(
+    ("flags", "threads"),
+    [
+        ({}, (3, 0)),
+        ({"tensorflow_session_parallelism": 2}, (2, 2)),
+        ({"tensorflow_session_parallelism": 2, "tensorflow_inter_op_parallelism": 5}, (0, 5)),
+    ],
+)
+def test_flags_override_the_session_config_file(tmp_path, flags, threads):
+    (tmp_path / "s").write_text(
+        "intra_op_parallelism_threads: 3 gpu_options { allow_growth: true }"
+    )
+    flags = flags | {"tensorflow_session_config_file": str(tmp_path / "s")}
+    config = read_session_config(
+        ServerOptions(model_base_path="m", per_process_gpu_memory_fraction=0.5, **flags)
+    )
+    assert (config.intra_op_parallelism_threads, config.inter_op_parallelism_threads) == threads
+    assert config.gpu_options.allow_growth
+    assert config.gpu_options.per_process_gpu_memory_fraction == 0.5
+
+
 def test_the_defaults_are_tf_servings_but_for_the_host():
     options = ServerOptions(model_base_path="m")
     assert (options.port, options.rest_api_port, options.rest_api_timeout_in_ms) == (8500, 0, 30000)
@@ -115,15 +156,13 @@ def test_the_defaults_are_tf_servings_but_for_the_host():
         ({"port": 0}, "nothing would be served"),
         ({"port": 70000}, "--port is 70000, but must be at most 65535"),
         ({"rest_api_port": 8500}, "both 8500"),
-        ({"file_system_poll_wait_seconds": float("nan")}, "must be at least 0"),
+        ({"file_system_poll_wait_seconds": float("nan")}, "is nan, but must be"),
         ({"batching_parameters_file": "b"}, "without --enable_batching"),
+        ({"use_alts_credentials": True}, "--use_alts_credentials is not supported"),
+        ({"ssl_config_file": "s", "port": 0, "rest_api_port": 1}, "protects only gRPC"),
         (
-            {
-                "enable_batching": True,
-                "batching_parameters_file": "b",
-                "enable_per_model_batching_parameters": True,
-            },
-            "not both",
+            {f"tensorflow_{kind}_parallelism": 1 for kind in ("session", "intra_op", "inter_op")},
+            "not all three",
         ),
     ],
 )

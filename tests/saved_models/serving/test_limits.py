@@ -13,8 +13,6 @@ import psutil
 import pytest
 import tensorflow as tf
 from prometheus_client.parser import text_string_to_metric_families
-from tensorflow_serving.apis.classification_pb2 import ClassificationRequest
-from tensorflow_serving.apis.model_management_pb2 import ReloadConfigRequest
 
 from jax2tf.saved_models.serving.options import ConfigError
 from jax2tf.saved_models.serving.status import RequestError
@@ -127,6 +125,15 @@ def test_bad_gzip_is_refused(client, body, status):
     assert client.post(body, headers={"Content-Encoding": "gzip"})[0] == status
 
 
+def test_a_small_request_may_not_stand_for_a_large_one(client):
+    lists = '{"inputs": [' + "[]," * 5000 + "[]]}"
+    status, reply = client.post(gzip.compress(lists.encode()), headers={"Content-Encoding": "gzip"})
+    assert (status, "may unpack to only" in reply["error"]) == (413, True)
+    code, message = failure(client.predict, "m", "uint8", x=proto("uint8", [LIMIT // 2]))
+    assert (code, "may stand for" in message) == ("RESOURCE_EXHAUSTED", True)
+    assert client.predict("m", "uint8", x=np.zeros(LIMIT // 2, np.uint8))["y"].size == LIMIT // 2
+
+
 def test_an_oversized_body_is_refused_before_it_is_sent(client):
     with start_post(client, 10**12) as connection:
         assert connection.recv(12) == b"HTTP/1.1 413"
@@ -208,12 +215,8 @@ def test_a_model_name_is_never_a_path(client, scales, name):
     assert client.factor("".join(f"%{byte:02x}" for byte in name.encode())) == 404
 
 
-def test_other_calls_are_unimplemented(client):
-    assert client.http("/v1/models/m:classify", "{}")[0] == 501
+def test_other_paths_are_not_found(client):
     assert client.http("/")[0] == 404
-    assert failure(client.prediction.Classify, ClassificationRequest())[0] == "UNIMPLEMENTED"
-    reload = client.model.HandleReloadConfigRequest
-    assert failure(reload, ReloadConfigRequest())[0] == "UNIMPLEMENTED"
 
 
 def test_fuzzed_json_gets_an_answer_or_a_4xx(client):
@@ -264,13 +267,16 @@ def test_metrics_count_predictions_under_tf_servings_names(scales):
         client.factor(), client.factor(), client.predict(x=[[1, 2]])
         client.post("{}"), client.factor("made-up")
         found = samples(client)
-    assert {key[1:]: n for key, n in found.items() if key[0] == "request_count"} == {
+        page = client.http("/monitoring/prometheus/metrics")[1]
+    assert b"# TYPE :tensorflow:serving:request_count counter\n" in page
+    assert b"request_count_total" not in page  # The parser adds that ending.
+    assert {key[1:]: n for key, n in found.items() if key[0] == "request_count_total"} == {
         ("m", "OK"): 3,
         ("m", "INVALID_ARGUMENT"): 1,
         ("", "NOT_FOUND"): 1,
     }
     assert found["request_latency_count", "predict", "REST", "m"] == 2
-    assert found["request_latency_count", "predict", "GRPC", "m"] == 1
+    assert found["request_latency_count", "Predict", "GRPC", "m"] == 1
 
 
 def test_flags_move_the_metrics_and_pack_replies(scales, tmp_path):
@@ -280,7 +286,7 @@ def test_flags_move_the_metrics_and_pack_replies(scales, tmp_path):
     with serving(scales, **flags) as client:
         reply = client.prediction.Predict(request(x=[[1, 2]]))
         assert reply.outputs["y"].tensor_content == np.float32([3, 6]).tobytes()
-        assert samples(client, "/metrics")["request_count", "m", "OK"] == 1
+        assert samples(client, "/metrics")["request_count_total", "m", "OK"] == 1
 
 
 @pytest.mark.parametrize("flag", ["port", "rest_api_port"])

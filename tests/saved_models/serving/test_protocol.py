@@ -213,6 +213,7 @@ def test_rest_status(client):
     one, two = {"version": "1", **healthy}, {"version": "2", **healthy}
     assert curl(client, "models/scale") == (200, {"model_version_status": [two, one]})
     assert curl(client, "models/scale/versions/1") == (200, {"model_version_status": [one]})
+    assert curl(client, "models/scale/labels/stable") == (200, {"model_version_status": [two, one]})
 
 
 @pytest.mark.parametrize(("path", "version"), [("", "2"), ("/labels/stable", "1")])

@@ -18,11 +18,13 @@ from tensorflow_serving.apis.prediction_log_pb2 import PredictionLog
 from jax2tf import ModelError
 from jax2tf.saved_models.serving.config import read_models
 from jax2tf.saved_models.serving.models import ModelSpec
-from jax2tf.saved_models.serving.options import ConfigError, ServerOptions
+from jax2tf.saved_models.serving.options import ServerOptions
+from jax2tf.saved_models.serving.server import Server
 from jax2tf.saved_models.serving.service import Service
 from tests.support.serving import (
     edited_graph,
     mutate,
+    only,
     publish,
     request,
     save_signatures,
@@ -30,22 +32,9 @@ from tests.support.serving import (
     signature,
     spec,
     wait_for,
+    write_config,
     write_warmup,
 )
-
-
-def write_config(path, *models):
-    entries = [
-        f'config {{ name: "{name}" base_path: "{base}" {rest} }}' for name, base, rest in models
-    ]
-    scratch = path.with_suffix(".new")
-    scratch.write_text(f"model_config_list {{ {' '.join(entries)} }}")
-    return str(scratch.rename(path))
-
-
-def only(*versions, **labels):
-    text = " ".join(f'version_labels {{ key: "{key}" value: {v} }}' for key, v in labels.items())
-    return f"{text} model_version_policy {{ specific {{ versions: {list(versions)} }} }}"
 
 
 def save_version(path, version):
@@ -156,42 +145,6 @@ def test_version_policies(scales, tmp_path, policy, versions):
     assert config.select([2, 3, 1]) == versions
 
 
-def test_the_server_follows_its_config_file(scales, tmp_path, caplog):
-    path = tmp_path / "models.config"
-    write_config(path, ("m", scales, only(1, stable=1)))
-    with serving(model_config_file=str(path), model_config_file_poll_wait_seconds=0.02) as client:
-        write_config(path, ("m", scales, only(2, stable=2)), ("naïve model", scales, ""))
-        seen = set()
-        wait_for(lambda: seen.add(client.factor("m/labels/stable")) or 2 in seen)
-        assert seen <= {1, 2}
-        wait_for(lambda: client.factor("na%C3%AFve%20model") == 3)
-
-        write_config(path, ("m", scales, only(3, stable=9)))
-        wait_for(lambda: "points at version 9" in caplog.text)
-        assert (client.factor("m/labels/stable"), client.factor("na%C3%AFve%20model")) == (2, 404)
-
-        path.write_text("")
-        wait_for(lambda: "has no model_config_list" in caplog.text)
-        assert client.factor("m/labels/stable") == 2
-
-        publish(scales / "1", tmp_path / "elsewhere", 3)
-        write_config(path, ("m", tmp_path / "elsewhere", ""))
-        wait_for(lambda: client.factor("m/versions/3") == 1)
-
-
-def test_a_label_needs_an_available_version(scales, tmp_path):
-    path = write_config(tmp_path / "c", ("m", scales, only(1, canary=4)))
-    with (
-        pytest.raises(ConfigError, match=r"'canary' .* version 4"),
-        serving(model_config_file=path),
-    ):
-        pass
-    with serving(
-        model_config_file=path, allow_version_labels_for_unavailable_models=True
-    ) as client:
-        assert client.factor("m/labels/canary") == 404
-
-
 def cut(pattern):
     def damage(version):
         path = next(version.glob(pattern))
@@ -209,6 +162,16 @@ def cut_warmup(version):
     cut("assets.extra/*")(version)
 
 
+def save_python_code(version):
+    call = lambda x: {"y": tf.numpy_function(np.negative, [x], tf.float32)}
+    save_signatures(version, signature(call, x=spec([])))
+
+
+def add_tag(version):
+    with edited_graph(version) as graph:
+        graph.meta_info_def.tags.append("gpu")
+
+
 @pytest.mark.parametrize(
     ("damage", "cause"),
     [
@@ -217,21 +180,65 @@ def cut_warmup(version):
         (cut("variables/*.data-*"), "variables"),
         (lambda version: shutil.rmtree(version / "variables"), "variables"),
         (lambda version: (version / "saved_model.pb").unlink(), "saved_model.pb"),
-        (lambda version: shutil.rmtree(version), "holds no version"),
-        (lambda version: shutil.rmtree(version.parent), "No such file|does not exist"),
+        (save_python_code, "calls tf.py_function"),
+        (add_tag, "tags"),
         (lambda version: save_signatures(version, {}), "no signature"),
         (warm(request(x=[1, 2, 3])), r"warm-up: input 'x' has shape \(3,\)"),
         (warm(request("m", "other", x=[[1, 2]])), 'warm-up: .*"other" not found'),
         (warm(b"\xff"), "warm-up file .* is corrupt"),
         (cut_warmup, "warm-up file .* is corrupt"),
-        (warm(PredictionLog(session_run_log={}).SerializeToString()), "not a predict_log"),
-        (warm(*[PredictionLog(classify_log={}).SerializeToString()] * 1001), "1000 records"),
+        (warm(PredictionLog(session_run_log={}).SerializeToString()), "cannot be replayed"),
+        (warm(PredictionLog(classify_log={}).SerializeToString()), "cannot classify"),
+        (warm(request(outputs=["z"], x=[[1, 2]])), "output_filter"),
+        (warm(*[b""] * 1001), "1000 records"),
     ],
 )
 def test_start_up_names_the_cause(scales, tmp_path, damage, cause):
     damage(publish(scales / "1", tmp_path / "base", 1))
     with pytest.raises(ModelError, match=cause), serving(tmp_path / "base"):
         pass
+
+
+def test_flags_choose_the_tags_and_repeat_the_warm_up(tmp_path):
+    calls = tf.Variable(0.0)
+    count = signature(lambda x: {"y": x + calls.assign_add(1)}, x=spec([None, 2]))
+    add_tag(save_signatures(tmp_path / "1", count, calls=calls))
+    # A record with no log type is skipped.
+    write_warmup(tmp_path / "1", [b"", request(x=[[0, 0]])])
+    with serving(tmp_path, saved_model_tags="gpu,serve", num_request_iterations_for_warmup=3) as c:
+        assert c.predict(x=[[0, 0]])["y"].tolist() == [[4, 4]]
+
+
+def test_a_model_that_needs_xla_is_refused_if_xla_is_turned_off(scales, tmp_path):
+    double = tf.function(lambda x: 2 * x, jit_compile=True, autograph=False)
+    save_signatures(tmp_path / "1", signature(lambda x: {"y": double(x)}, x=spec([None, 2])))
+    off = {"xla_cpu_compilation_enabled": False}
+    with pytest.raises(ModelError, match="needs XLA"), serving(tmp_path, **off):
+        pass
+    with serving(scales, **off) as client:
+        assert client.factor() == 3
+
+
+@pytest.mark.parametrize("exists", [False, True])
+def test_start_up_waits_for_the_first_version(scales, tmp_path, caplog, exists):
+    base = tmp_path / "base"
+    if exists:
+        base.mkdir()
+
+    def publish_late():
+        wait_for(lambda: str(base) in caplog.text)
+        publish(scales / "2", base, 2)
+
+    with pytest.raises(ModelError, match="base"), serving(base, file_system_poll_wait_seconds=0):
+        pass
+    threading.Thread(target=publish_late).start()
+    with serving(base) as client:
+        assert client.factor() == 2
+
+
+def test_a_server_that_waits_can_be_stopped(tmp_path):
+    with Server(ServerOptions(model_base_path=str(tmp_path)), gives_up=lambda: True) as server:
+        assert server.port == 0
 
 
 def test_no_damage_to_a_graph_stops_the_polling(scales, tmp_path):
@@ -259,7 +266,8 @@ def test_start_up_names_a_version_given_for_a_base_path(scales):
 
 def test_start_up_names_a_policy_that_matches_nothing(scales, tmp_path):
     path = write_config(tmp_path / "c", ("m", scales, only(7)))
-    with pytest.raises(ModelError, match=r"\[1, 2, 3\].*\[7\]"), serving(model_config_file=path):
+    flags = {"model_config_file": path, "file_system_poll_wait_seconds": 0}
+    with pytest.raises(ModelError, match=r"\[1, 2, 3\].*\[7\]"), serving(**flags):
         pass
 
 

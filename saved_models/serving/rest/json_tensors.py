@@ -16,8 +16,8 @@ from grpc import StatusCode
 
 from jax2tf._base.types import NamedArrays
 
-from ..store.tensors import REST_DTYPES, REST_INTEGERS, Tensor
-from .status import InvalidRequestError, RequestError
+from ...store.tensors import REST_DTYPES, REST_INTEGERS, Tensor
+from ..status import InvalidRequestError, RequestError
 
 _MAX_RANK = 32
 # The dtypes that REST carries, and the JSON values that each accepts. Strings have dtype object.
@@ -38,22 +38,34 @@ class Body(NamedTuple):
     values: Any
 
 
-def parse(text: bytes) -> Body:
+def load(text: bytes) -> Any:
     try:
-        body = jiter.from_json(text.removeprefix(codecs.BOM_UTF8), catch_duplicate_keys=True)
+        return jiter.from_json(text.removeprefix(codecs.BOM_UTF8), catch_duplicate_keys=True)
     except ValueError as error:
         raise InvalidRequestError(
             f"JSON Parse error: {error}. The body must be UTF-8 JSON, at most 200 levels deep."
         ) from None
+
+
+def dump(reply: Mapping[str, Any]) -> bytes:
+    return orjson.dumps(reply, default=np.ndarray.tolist, option=orjson.OPT_SERIALIZE_NUMPY)
+
+
+def signature_name(body: Mapping[str, Any]) -> str:
+    name = body.get("signature_name", "")
+    if not isinstance(name, str):
+        raise InvalidRequestError("'signature_name' must be a string.")
+    return name
+
+
+def parse(text: bytes) -> Body:
+    body = load(text)
     if not isinstance(body, dict) or ("instances" in body) == ("inputs" in body):
         raise InvalidRequestError(
             "the body must be a JSON object with exactly one of 'instances' and 'inputs'."
         )
-    signature_name = body.get("signature_name", "")
-    if not isinstance(signature_name, str):
-        raise InvalidRequestError("'signature_name' must be a string.")
     in_rows = "instances" in body
-    return Body(signature_name, in_rows, body["instances" if in_rows else "inputs"])
+    return Body(signature_name(body), in_rows, body["instances" if in_rows else "inputs"])
 
 
 def decode(body: Body, dtypes: Mapping[str, np.dtype]) -> NamedArrays:
@@ -67,16 +79,12 @@ def encode(outputs: NamedArrays, in_rows: bool) -> bytes:
     """The reply, in the form that the request had. `is_sure_to_encode` has seen their types."""
     if in_rows:
         _check_rows({name: array.shape for name, array in outputs.items()})
-    reply: Any = {name: _from_array(name, array) for name, array in outputs.items()}
+    reply: Any = {name: from_array(name, array) for name, array in outputs.items()}
     if len(reply) == 1:
         (reply,) = reply.values()
     elif in_rows:
         reply = [dict(zip(reply, row)) for row in zip(*reply.values())]
-    return orjson.dumps(
-        {"predictions" if in_rows else "outputs": reply},
-        default=np.ndarray.tolist,
-        option=orjson.OPT_SERIALIZE_NUMPY,
-    )
+    return dump({"predictions" if in_rows else "outputs": reply})
 
 
 def is_sure_to_encode(outputs: Mapping[str, Tensor], in_rows: bool) -> bool:
@@ -156,11 +164,16 @@ def _to_array(name: str, value: Any, dtype: np.dtype) -> np.ndarray:
         items = list(itertools.chain.from_iterable(items))
     if wrong := types - _JSON_TYPES[dtype]:
         raise _wrong_value(name, next(item for item in items if type(item) in wrong), dtype)
+    return from_items(name, items, dtype).reshape(shape)
+
+
+def from_items(name: str, items: list[Any], dtype: np.dtype) -> np.ndarray:
+    """A flat array of JSON values whose types suit `dtype`."""
     if dtype.hasobject:
         items = [_to_bytes(name, item) for item in items]
     try:
         with np.errstate(over="raise"):
-            return np.fromiter(items, dtype, len(items)).reshape(shape)
+            return np.fromiter(items, dtype, len(items))
     except OverflowError, FloatingPointError:
         raise InvalidRequestError(f"input {name!r} has a value out of range for {dtype}.") from None
 
@@ -185,7 +198,7 @@ def _wrong_value(name: str, item: object, dtype: np.dtype) -> InvalidRequestErro
     )
 
 
-def _from_array(name: str, array: np.ndarray) -> Any:
+def from_array(name: str, array: np.ndarray) -> Any:
     """The array in a form that orjson writes as the protocol asks."""
     items: list[Any]
     if array.dtype.hasobject:

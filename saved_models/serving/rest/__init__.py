@@ -1,0 +1,1 @@
+"""The REST side of the server: its connections, its calls and their JSON."""
