@@ -112,6 +112,18 @@ def test_distilgpt2_writes_in_a_batch_what_jax_writes_for_each_prompt_alone(text
         assert status == 400 and "1004" in reply["error"]
 
 
+def test_a_narrow_gpt2_writes_the_same_tokens(tmp_path, monkeypatch):
+    params, rng = gpt2.weights(), np.random.default_rng(0)
+    params["h"] = {"0": params["h"]["0"]}
+    narrow = lambda shape: [size // 32 if size % 768 == 0 else size for size in shape]
+    params = jax.tree.map(lambda x: np.float32(rng.normal(0, 0.3, narrow(x.shape))), params)
+    monkeypatch.setattr(gpt2, "weights", lambda: params)
+    gpt2.export(tmp_path, backend="tf")
+    prompt = np.concatenate([gpt2.tokenize(f"The best {x} is") for x in ("city", "food")])
+    got = cpp_loader.run(tmp_path, {"prompt": prompt, "seed": 2})["tokens"]
+    np.testing.assert_array_equal(got, jax.jit(gpt2.generate)(params, prompt, 2)["tokens"])
+
+
 def assert_same_gradient(loss, params, *args):
     """Of every weight, from TensorFlow's tape over a graph that holds no XLA op."""
     variables = jax.tree.map(tf.Variable, params)
