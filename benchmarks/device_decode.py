@@ -18,7 +18,8 @@ PROMPT = "The history of the printing press begins"
 TOKENS = 32
 
 
-def run() -> Iterator[Row]:
+def run(*quantizations: str) -> Iterator[Row]:
+    """Quantizing takes long, so it must be asked for, as in `device_decode:dynamic`."""
     params, prompt = gpt2.weights(), gpt2.tokenize(PROMPT)
     on_device = jax.device_put(params)
     entries = gpt2_on_device.signatures(params).values()
@@ -26,7 +27,7 @@ def run() -> Iterator[Row]:
     expected = gpt2_on_device.greedy(*in_jax, prompt, TOKENS)
     weights = sum(array.nbytes for array in jax.tree.leaves(params))
     with tempfile.TemporaryDirectory() as folder:
-        for quantize in (None, "dynamic"):
+        for quantize in quantizations or [None]:
             work = f"distilgpt2 in LiteRT, {quantize or 'float32'}"
             report = gpt2_on_device.export(Path(folder, work), params, quantize=quantize)
             yield Row(f"{work}, size", {"jax2tf": report.size, "weights": weights}, "bytes")

@@ -79,7 +79,7 @@ class Variables:
         if array.size == 1 or (elements != elements[0]).any():
             return edit.add_constant(graph, array, name)
         element = edit.add_constant(graph, array.flat[:1], f"{name}/element")
-        shape = edit.add_constant(graph, np.int32(array.shape), f"{name}/shape")
+        shape = edit.add_constant(graph, np.array(array.shape, np.int32), f"{name}/shape")
         tensor = edit.add_tensor(
             graph, graph.tensors[element], name=name, shape=list(array.shape), buffer=0
         )
