@@ -120,6 +120,11 @@ def copy_sign(size: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
     return size * tf.where(x + 1 / x < 0, like(size, -1), like(size, 1))
 
 
+def inverse_of_root(root: tf.Tensor) -> tf.Tensor:
+    """1 / `root`, spelled so that TFLite does not make it an rsqrt, which gives NaN for 0."""
+    return 2 / (root * 2)
+
+
 def horner(x: tf.Tensor, coefficients: Sequence[float | tf.Tensor]) -> tf.Tensor:
     """A polynomial in `x`, given the coefficient of the highest power first."""
     return functools.reduce(lambda total, coefficient: x * total + coefficient, coefficients)

@@ -41,6 +41,7 @@ class Profile:
     sums_in_turn: bool = False  # along every axis, and in products and convolutions
     longest_row: int = 2**14  # that its kernels for a softmax or a norm sum without drifting
     maximum_drops_nan: bool = False
+    assumes_finite: bool = False  # in rsqrt, log, reductions to a maximum, and a few rewrites
     checks_maxima: bool = True  # whether one over an axis or a window gets a pass that finds NaN
     selects_slowly: bool = True  # so that an addition is the faster way to mask
     overwrites_loop_state: bool = False  # in order, so a value that changes place is lost
@@ -68,6 +69,7 @@ LITE = Profile(
     sums_in_turn=True,
     longest_row=4096,
     maximum_drops_nan=True,
+    assumes_finite=True,
     checks_maxima=False,
     selects_slowly=False,
     overwrites_loop_state=True,

@@ -16,6 +16,7 @@ from ..emit.tensors import (
     copy_sign,
     horner,
     in_double,
+    inverse_of_root,
     is_all_zeros,
     like,
     made_by,
@@ -31,7 +32,6 @@ _PRODUCTS = ("Mul", "RealDiv")
 pointwise_table(
     {
         "abs": lambda x: x if x.dtype.is_unsigned else tf.abs(x),
-        "neg": lambda x: reinterpret(-as_signed(x), x.dtype) if x.dtype.is_unsigned else -x,
         "floor": tf.floor,
         "ceil": tf.math.ceil,
         "one_minus_square": lambda x: (1 - x) * (1 + x),  # 1 - x*x would cancel near 1
@@ -47,6 +47,13 @@ def _operands(op_types: tuple[str, ...], *operands: tf.Tensor) -> list[tf.Tensor
 
 def _is_all(value: np.ndarray | None, magnitude: float) -> bool:
     return value is not None and value.size > 0 and bool(np.all(np.abs(value) == magnitude))
+
+
+@pointwise("neg")
+def _negate(ctx: Context, x: tf.Tensor) -> tf.Tensor:
+    if x.dtype.is_floating and ctx.target.assumes_finite:  # XNNPACK subtracts from 0, and loses -0
+        return x * -1
+    return reinterpret(-as_signed(x), x.dtype) if x.dtype.is_unsigned else -x
 
 
 @pointwise("add", "add_any", widen=BOOL)
@@ -85,6 +92,8 @@ def _divide(ctx: Context, x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
         return _integer_quotient(ctx, x, y)
     if x.dtype.is_floating and _is_all(ctx.constant(1), np.inf):
         return _times_zero(x, ctx.constant(1))
+    if ctx.target.assumes_finite and made_by(y, "Sqrt"):
+        return x * inverse_of_root(y)
     return tf.realdiv(*_operands((*_PRODUCTS, "Sqrt"), x, y))
 
 
@@ -148,9 +157,13 @@ def _power(ctx: Context, x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
         at_zero = tf.cast(tf.equal(y, 0), x.dtype)
         defined = tf.equal(y, 0) | (tf.equal(x, 0) & (tf.math.real(y) > 0))
         return tf.where(defined, at_zero, tf.pow(x, y))
-    if x.dtype.is_floating and _is_all(ctx.constant(1), 0.5) and ctx.target.is_graph_def:
-        # Grappler will take a square root, which differs from a power at -0 and -inf.
-        return tf.abs(tf.pow(tf.where(tf.equal(x, -np.inf), like(x, np.inf), x), y))
+    exponent = ctx.constant(1)
+    if x.dtype.is_floating and exponent is not None and _is_all(exponent, 0.5):
+        # Optimizers take a square root, which differs from a power at -0 and -inf.
+        x = tf.where(tf.equal(x, -np.inf), like(x, np.inf), x)
+        if ctx.target.assumes_finite and np.all(exponent < 0):
+            return 1 / tf.abs(tf.pow(x, -y))
+        return tf.abs(tf.pow(x, y))
     return tf.pow(x, y)
 
 

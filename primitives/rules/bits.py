@@ -15,6 +15,8 @@ from ..emit import Context, Declined, pointwise, rule
 from ..emit.emulation import is_storage_only
 from ..emit.tensors import Binary, as_signed, as_unsigned, like, made_by, reinterpret, shield
 
+_ORDERS = ("Less", "LessEqual", "Greater", "GreaterEqual")
+
 
 def _in_int32(ctx: Context, op: Binary, x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
     if x.dtype.size > 4:
@@ -72,7 +74,10 @@ def _xor(ctx: Context, x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
 @pointwise("not")
 def _not(ctx: Context, x: tf.Tensor) -> tf.Tensor:
     if x.dtype == tf.bool:
-        return tf.logical_not(shield(x, "Less", "LessEqual", "Greater", "GreaterEqual"))
+        # Optimizers turn `not (a < b)` into `a >= b`, which differs at NaN.
+        if ctx.target.assumes_finite and made_by(x, *_ORDERS) and x.op.inputs[0].dtype.is_floating:
+            return tf.equal(x, False)
+        return tf.logical_not(shield(x, *_ORDERS))
     return like(x, -1) - x
 
 

@@ -263,7 +263,11 @@ def _transposed(ctx: Context, x: jax.Array, kernel: jax.Array, axes: Sequence[Ax
             # tf2onnx shifts the result by a pixel if it has lost track of the image's size.
             images = tf.reshape(images, ctx.shape(x.shape))
         images = refuse_empty_axes(ctx, images, x.shape, dilated)
-        return convolve(images, kernel, ctx.shape(shape), strides, "SAME" if same else "VALID")
+        result = convolve(images, kernel, ctx.shape(shape), strides, "SAME" if same else "VALID")
+        if ctx.target.assumes_finite and not is_static(*shape):
+            # LiteRT's own kernel, which then runs, writes the largest float for an infinity.
+            return (result + result) * 0.5
+        return result
 
     result = tf_kernel(transposed, x, lax.rev(kernel, range(len(axes))).mT, shape=shape)
     if same:

@@ -42,7 +42,8 @@ def _unmerged(x: tf.Tensor) -> tf.Tensor:
 @rule("reduce_sum", widen=HALF)
 def _sum(ctx: Context, x: tf.Tensor, *, axes: Sequence[int]) -> tf.Tensor:
     shape = ctx.in_avals[0].shape
-    if not x.dtype.is_integer and would_drift(ctx, shape, axes):
+    too_many_axes = bool(axes) and len(shape) > MAX_BROADCAST_RANK and not ctx.target.has_all_dtypes
+    if too_many_axes or (not x.dtype.is_integer and would_drift(ctx, shape, axes)):
         return reshaped(ctx, accurate_sum(ctx, x, shape, axes), ctx.out_aval.shape)
     return tf.reduce_sum(x, axes) if axes else x
 
@@ -70,6 +71,10 @@ def _extreme(
         return _fold(ctx, x, on_pairs, identity, axes)
     reduce = on_booleans if x.dtype == tf.bool else on_numbers
     result = reduce(_unmerged(x), axes)
+    if ctx.target.assumes_finite and x.dtype.is_floating:
+        # A sum of magnitudes is NaN only if a term is, and XNNPACK makes it quickly.
+        total = tf.reduce_sum(tf.abs(x), axes)
+        return tf.where(tf.math.is_nan(total), total, result)
     if not (ctx.target.checks_maxima and x.dtype.is_floating):
         return result
     # Under XLA, the reduction drops NaN.

@@ -10,7 +10,7 @@ import tensorflow as tf
 from jax2tf._compat.tensorflow.grappler import pin
 
 from ..emit import HALF, Context, Declined, pointwise, pointwise_table
-from ..emit.tensors import copy_sign, like, shield
+from ..emit.tensors import copy_sign, inverse_of_root, like, shield
 
 type Unary = Callable[[tf.Tensor], tf.Tensor]
 
@@ -37,24 +37,34 @@ _ONE_TO_ONE: dict[str, Unary] = {
 }
 
 
+def _basic_log(x: tf.Tensor) -> tf.Tensor:
+    """XNNPACK's logarithm reads infinity and NaN as the largest floats."""
+    return tf.where(x < np.inf, tf.math.log(x), x)
+
+
+def _is_far_from_zero(x: tf.Tensor, limit: float) -> tf.Tensor:
+    """Whether four terms of a series would be less accurate than the plain formula."""
+    return tf.abs(x) >= (1e-3 if x.dtype == tf.float64 else limit)
+
+
 def _basic_log1p(x: tf.Tensor) -> tf.Tensor:
-    return tf.where(
-        tf.abs(x) < 0.02, x * (1 - x * (1 / 2 - x * (1 / 3 - x / 4))), tf.math.log(1 + x)
-    )
+    series = x * (1 - x * (1 / 2 - x * (1 / 3 - x / 4)))
+    return tf.where(_is_far_from_zero(x, 0.02), _basic_log(1 + x), series)
 
 
 def _basic_expm1(x: tf.Tensor) -> tf.Tensor:
-    return tf.where(tf.abs(x) < 0.05, x * (1 + x * (1 / 2 + x * (1 / 6 + x / 24))), tf.exp(x) - 1)
+    series = x * (1 + x * (1 / 2 + x * (1 / 6 + x / 24)))
+    return tf.where(_is_far_from_zero(x, 0.05), tf.exp(x) - 1, series)
 
 
 def _log_of_double_if_large(x: tf.Tensor, otherwise: tf.Tensor) -> tf.Tensor:
-    return tf.where(x > 1e4, tf.math.log(x) + math.log(2), otherwise)
+    return tf.where(x > 1e4, _basic_log(x) + math.log(2), otherwise)
 
 
 def _basic_asinh(x: tf.Tensor) -> tf.Tensor:
     size = tf.abs(x)
     moderate = _basic_log1p(size + x * x / (1 + tf.sqrt(1 + x * x)))
-    return tf.sign(x) * _log_of_double_if_large(size, moderate)
+    return copy_sign(_log_of_double_if_large(size, moderate), x)
 
 
 def _basic_acosh(x: tf.Tensor) -> tf.Tensor:
@@ -108,6 +118,10 @@ def _unary(name: str, ctx: Context, x: tf.Tensor) -> tf.Tensor:
         raise Declined(f"{ctx.target.runtime} has no {name} of complex numbers")
     if x.dtype.is_complex and name in _FOR_COMPLEX:
         return _FOR_COMPLEX[name](x)
+    if name == "log" and ctx.target.assumes_finite:
+        return _basic_log(x)
+    if name == "rsqrt" and ctx.target.assumes_finite:
+        return inverse_of_root(tf.sqrt(x))
     if name in _FROM_BASICS and not ctx.target.has_math_library:
         return _FROM_BASICS[name](x)
     if name in _FROM_ATAN2 and ctx.target.has_atan2 and not ctx.target.has_math_library:

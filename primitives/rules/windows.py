@@ -43,8 +43,11 @@ def _axes(
 def _reduce_window_sum(ctx: Context, operand: jax.Array, **window: Any) -> jax.Array:
     axes = _axes(ctx.out_aval.shape, **window)
     x = operand.astype(computing_dtype(operand.dtype))
-    if x.dtype == np.float32 and not _are_few_and_large(axes) and (images := _as_images(x, axes)):
-        result = _sum_pool(*images).reshape(ctx.out_aval.shape)
+    pools = x.dtype == np.float32 and not _are_few_and_large(axes)
+    if ctx.target.assumes_finite:  # XNNPACK's kernel for a short line also reads the next element
+        pools &= sum(not axis.is_trivial for axis in axes) > 1
+    if pools and (images := _as_images(x, axes)):
+        result = _sum_pool(ctx, *images).reshape(ctx.out_aval.shape)
     else:
         result = _reduce_each_axis(lax.add, lax.reduce_sum, 0, x, axes)
     return result.astype(operand.dtype)
@@ -128,10 +131,12 @@ def _pool(
     return tf_kernel(lambda x: pool(x, sizes, strides, padding), x, shape=shape)
 
 
-def _sum_pool(x: jax.Array, axes: Sequence[Axis]) -> jax.Array:
+def _sum_pool(ctx: Context, x: jax.Array, axes: Sequence[Axis]) -> jax.Array:
     sizes = [int(axis.size) for axis in axes]
     count = math.prod(sizes)
-    if count.bit_count() == 1 and count <= MAX_TAPS and all(axis.has_windows for axis in axes):
+    # XNNPACK's average of a NaN is -inf.
+    can_average = count.bit_count() == 1 and count <= MAX_TAPS and not ctx.target.assumes_finite
+    if can_average and all(axis.has_windows for axis in axes):
         x, axes = pad_axes(x, 0, axes)  # AvgPool would leave its own padding out of the count
         return _pool(tf.nn.avg_pool2d, 0, x, axes) * np.float32(count)
     if not is_static(*(amount for axis in axes for amount in axis.padding)):

@@ -3,6 +3,7 @@
 python -m tests.support.harnesses --backend tf                 # all of them
 python -m tests.support.harnesses --backend xla add sort       # some groups
 python -m tests.support.harnesses --per-group 5 --match bfloat16
+python -m tests.support.harnesses --backend onnx --sample 300  # or tflite, or iree
 JAX_ENABLE_X64=1 python -m tests.support.harnesses             # with the 64-bit types too
 """
 
@@ -11,8 +12,10 @@ import collections
 import multiprocessing
 import random
 import sys
+import tempfile
 import warnings
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -21,24 +24,26 @@ from jax._src.internal_test_util import test_harnesses
 
 import jax2tf
 from tests.support.agreement import assert_agrees, to_numpy
+from tests.support.targets import LOADERS, Exported, specs_of
 
 CASES_PER_PROCESS = 500
 
 
-def select(groups=(), per_group=None, match="", seed=0):
-    """The cases that JAX runs on a CPU, or a seeded sample from each group of them."""
+def select(groups=(), per_group=None, match="", seed=0, sample=None):
+    """The cases that JAX runs on a CPU, or a seeded sample: from each group, or from them all."""
     by_group = collections.defaultdict(list)
     for case in test_harnesses.all_harnesses:
         if case.filter("cpu") and match in case.fullname:
             by_group[case.group_name].append(case)
     if unknown := set(groups) - by_group.keys():
         raise ValueError(f"no cases in {sorted(unknown)}; the groups are {sorted(by_group)}")
-    return [
+    chosen = [
         case
         for group, cases in sorted(by_group.items())
         if not groups or group in groups
         for case in random.Random(seed).sample(cases, min(per_group or len(cases), len(cases)))
     ]
+    return random.Random(seed).sample(chosen, min(sample, len(chosen))) if sample else chosen
 
 
 class JaxFails(Exception):
@@ -54,13 +59,21 @@ def check(case, backend, jit_compile=False):
             want = jax.tree.map(to_numpy, jax.jit(case.dyn_fun)(*args))
         except Exception as error:
             raise JaxFails(error) from error
-        converted = jax2tf.convert(case.dyn_fun, backend=backend)
-        got = tf.function(converted, autograph=False, jit_compile=jit_compile)(
-            *jax.tree.map(lambda x: tf.constant(to_numpy(jax.device_put(x))), args)
-        )
-    assert_agrees(
-        case, args, [np.asarray(x.numpy()) for x in jax.tree.leaves(got)], jax.tree.leaves(want)
-    )
+        arrays = jax.tree.map(lambda x: to_numpy(jax.device_put(x)), args)
+        if backend in LOADERS:
+            got = _run_as_file(backend, case.dyn_fun, arrays)
+        else:
+            converted = jax2tf.convert(case.dyn_fun, backend=backend)
+            run = tf.function(converted, autograph=False, jit_compile=jit_compile)
+            got = [x.numpy() for x in jax.tree.leaves(run(*jax.tree.map(tf.constant, arrays)))]
+    assert_agrees(case, args, list(map(np.asarray, got)), jax.tree.leaves(want))
+
+
+def _run_as_file(target, fn, args):
+    """The export's own comparison is off, so that a wrong file counts as wrong, not as refused."""
+    with tempfile.TemporaryDirectory() as folder:
+        options = {"examples": [tuple(args)], "tolerance": np.inf}
+        return Exported(target, Path(folder), fn, specs_of(*args), **options)(*args)
 
 
 def _outcome(case, options):
@@ -77,10 +90,14 @@ def _outcome(case, options):
     return "agree", None
 
 
+def _chosen(options):
+    return select(options.groups, options.per_group, options.match, options.seed, options.sample)
+
+
 def _run_part(options, part):
     """Prints what goes wrong in a slice of the chosen cases, and returns each case's outcome."""
     outcomes = []
-    for case in select(options.groups, options.per_group, options.match, options.seed)[part]:
+    for case in _chosen(options)[part]:
         outcome, error = _outcome(case, options)
         outcomes.append((case.group_name, outcome))
         if error is not None:
@@ -94,14 +111,15 @@ def main():
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("groups", nargs="*", help="primitive groups; all if absent")
-    parser.add_argument("--backend", choices=["tf", "xla", "auto"], default="tf")
+    parser.add_argument("--backend", choices=["tf", "xla", "auto", *LOADERS], default="tf")
     parser.add_argument("--jit-compile", action="store_true", help="compile the graph with XLA")
     parser.add_argument("--per-group", type=int, help="run a seeded sample of this size")
+    parser.add_argument("--sample", type=int, help="run a seeded sample of all the chosen cases")
     parser.add_argument("--match", default="", help="run the cases with this in their name")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
 
-    count = len(select(options.groups, options.per_group, options.match, options.seed))
+    count = len(_chosen(options))
     outcomes = []
     # TensorFlow never frees what XLA compiled, so each part gets a process of its own.
     for start in range(0, count, CASES_PER_PROCESS):

@@ -128,7 +128,7 @@ class _Splitter:
 def _call(
     fn: Callable[..., Any], args: Sequence[Value], nodes: list[Node], site: Site
 ) -> list[Value]:
-    """The new nodes take the site whole, so that an error names the equation that the user wrote."""
+    """The new nodes take the site whole, so that an error names the user's own equation."""
     with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
         jaxpr, _ = trace(fn, [value.aval for value in args])
     start = len(nodes)
