@@ -16,7 +16,7 @@ from .emit.emulation import kept_from_xla
 from .emit.interpreter import Fallback, Interpreter
 from .ir import Graph, from_jaxpr
 from .ir.profiles import Profile
-from .passes.pipelines import MINIMAL, PIPELINES, optimize
+from .passes.pipelines import MINIMAL, PIPELINES, Pass, optimize
 from .passes.weights import int8
 from .passes.weights.precompute import Weight, fold_weights
 from .standalone import standalone
@@ -93,8 +93,10 @@ class Program:
             ConversionError: There are such equations, and no `fallback`.
         """
 
+        to_graph = functools.partial(simplified, first=PIPELINES[self._target].in_rules)
+
         def run(sizes: Sizes, inputs: Tensors) -> Tensors:
-            interpreter = Interpreter(self._target, sizes, simplified, fallback)
+            interpreter = Interpreter(self._target, sizes, to_graph, fallback)
             outputs = interpreter.run(self.graph, {}, *inputs)
             self.regions = list(dict.fromkeys(interpreter.declined))
             return outputs
@@ -112,18 +114,21 @@ class Program:
         return list(map(kept_from_xla, tensors)) if self._target.has_xla else tensors
 
     def _refusal(self) -> ConversionError:
-        remedy = "Rewrite them with other operations."
-        if self._target.has_xla:
-            remedy = (
-                'Use backend="auto" to run them with XLA, or register a rule with '
-                "jax2tf.primitives.rule."
-            )
         lines = "".join(f"  {line}\n" for line in self.regions)
-        return ConversionError(f"these equations have no plain TensorFlow form:\n{lines}{remedy}")
+        if not self._target.has_xla:
+            return ConversionError(
+                f"these equations do not work in {self._target.runtime}:\n{lines}"
+                "Write them with other operations."
+            )
+        return ConversionError(
+            f"these equations have no plain TensorFlow form:\n{lines}"
+            'Use backend="auto" to run them with XLA, or register a rule with '
+            "jax2tf.primitives.rule."
+        )
 
 
-def simplified(jaxpr: core.Jaxpr) -> Graph:
+def simplified(jaxpr: core.Jaxpr, first: Sequence[Pass] = ()) -> Graph:
     """The graph of a jaxpr that a rule calls."""
     graph = from_jaxpr(opened(jaxpr, prints=True))
-    optimize(graph, MINIMAL)
+    optimize(graph, [*first, *MINIMAL])
     return graph

@@ -24,6 +24,7 @@ class Profile:
     has_wide_division: bool = True  # of uint32 and 64-bit integers
     has_segment_ops: bool = True  # that drop negative rows; or else, scatters that accumulate
     has_open_kernels: bool = True  # convolutions whose kernel has a size that is not fixed
+    has_dilated_same: bool = True  # "SAME" padding for a dilated kernel
     has_linear_algebra: bool = True  # factorizations, solvers and every FFT
     shares_buffers: bool = True  # in tensor lists, scatter updates and slices of whole rows
     has_rare_ops: bool = True  # such as Cumprod, ClipByValue, Rint and EnsureShape
@@ -40,6 +41,7 @@ class Profile:
     # The faults of its own kernels.
     sums_in_turn: bool = False  # along every axis, and in products and convolutions
     longest_row: int = 2**14  # that its kernels for a softmax or a norm sum without drifting
+    saturates_integers: bool = False  # in sums and products along an axis, where JAX wraps around
     maximum_drops_nan: bool = False
     assumes_finite: bool = False  # in rsqrt, log, reductions to a maximum, and a few rewrites
     checks_maxima: bool = True  # whether one over an axis or a window gets a pass that finds NaN
@@ -84,6 +86,7 @@ ONNX = Profile(
     has_atan2=False,
     has_bitcast=False,
     has_segment_ops=False,
+    has_dilated_same=False,
     has_open_kernels=False,
     has_linear_algebra=False,
     has_rare_ops=False,
@@ -91,6 +94,7 @@ ONNX = Profile(
     has_onednn=False,
     has_xla=False,
     fuses_textbook_forms=True,
+    saturates_integers=True,
 )
 
 # For TensorFlow's own executor, which a default SavedModel runs on.

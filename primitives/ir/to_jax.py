@@ -41,6 +41,7 @@ _FUSED: dict[str, Callable[..., jax.Array]] = {
     "fmuladd": lambda x, y, z: x * y + z,
     "fused.bias_add": lambda y, bias: y + _as_row(bias, y),
     "fused.clip": _clip,
+    "fused.complex": lax.complex,
     "fused.gelu": lambda x: 0.5 * x * (1 + lax.erf(x * 0.5**0.5)),
     "fused.hard_swish": jax.nn.hard_swish,
     "fused.int8_dot": int8.product,

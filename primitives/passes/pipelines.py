@@ -29,7 +29,7 @@ from .layout import (
     sink_reshapes,
     sink_transposes,
 )
-from .lite import builtin_activations, division
+from .lite import builtin_activations, division, unsigned_scatter
 from .loops import batch_steps, cache_layout, hoist, run_forwards, update_in_place
 from .lower import complex_pairs
 from .weights import bfloat16, fold_affine, int8
@@ -50,6 +50,7 @@ class Pipeline(NamedTuple):
 
     shared: Sequence[Pass]
     own: Sequence[Pass]
+    in_rules: Sequence[Pass] = ()  # what a rule that is written in JAX needs before `MINIMAL`
 
 
 def optimize(graph: Graph, pipeline: Sequence[Pass], precision: str | None = None) -> None:
@@ -137,6 +138,8 @@ _FOR_TENSORFLOW = [
 
 _KEEP_APART = (broadcast_operands.lengthen_rows, keep_apart.swish, keep_apart.bias)
 _MARK_SUMS = Pass("mark summed operands", summed_operands.mark_summed_operands)
+_FOR_UINT32 = (division.divide_by_shifting, unsigned_scatter.as_signed)
+_SPLIT_FOR_LITE = Pass("split complex numbers", complex_pairs.split_all_but_basic_ffts)
 
 PIPELINES = {
     profiles.PORTABLE: Pipeline(
@@ -158,11 +161,9 @@ PIPELINES = {
     ),
     profiles.LITE: Pipeline(
         [
-            Pass("split complex numbers", complex_pairs.split_all_but_basic_ffts),
+            _SPLIT_FOR_LITE,
             *_RECOGNIZE,
-            Pass(
-                "use builtins", tidily(*builtin_activations.PATTERNS, division.divide_by_shifting)
-            ),
+            Pass("use builtins", tidily(*builtin_activations.PATTERNS, *_FOR_UINT32)),
             *_LAY_OUT,
             _SINK_RESHAPES,
             *_FOLD,
@@ -171,6 +172,7 @@ PIPELINES = {
             _HOIST,
         ],
         [_MARK_SUMS],
+        in_rules=[_SPLIT_FOR_LITE],
     ),
     profiles.ONNX: Pipeline(
         [

@@ -159,6 +159,11 @@ def _result_shape(x: jax.Array, kernel: jax.Array, axes: Sequence[Axis]) -> Shap
     return (x.shape[0], *(axis.count for axis in axes), kernel.shape[-1])
 
 
+def _named_padding(ctx: Context, x: jax.Array, axes: Sequence[Axis]) -> str | None:
+    name, dilated = named_padding(x, axes), any(axis.dilation > 1 for axis in axes)
+    return None if name == "SAME" and dilated and not ctx.target.has_dilated_same else name
+
+
 def _explicit_padding(axes: Sequence[Axis]) -> list[list[int]] | None:
     amounts = [amount for axis in axes for amount in axis.padding]
     if len(axes) != 2 or not is_static(*amounts) or min(amounts) < 0:
@@ -168,7 +173,7 @@ def _explicit_padding(axes: Sequence[Axis]) -> list[list[int]] | None:
 
 def _dense(ctx: Context, x: jax.Array, kernel: jax.Array, axes: Sequence[Axis]) -> jax.Array:
     shape = _result_shape(x, kernel, axes)
-    if not (padding := named_padding(x, axes) or _explicit_padding(axes)):
+    if not (padding := _named_padding(ctx, x, axes) or _explicit_padding(axes)):
         (x, axes), padding = pad_axes(x, 0, axes), "VALID"
     convolve = functools.partial(
         tf.nn.conv2d if len(axes) == 2 else tf.nn.conv3d,
@@ -184,7 +189,7 @@ def _dense(ctx: Context, x: jax.Array, kernel: jax.Array, axes: Sequence[Axis]) 
 
 def _depthwise(ctx: Context, x: jax.Array, kernel: jax.Array, axes: Sequence[Axis]) -> jax.Array:
     shape = _result_shape(x, kernel, axes)
-    padding: str | list[list[int]] | None = named_padding(x, axes)
+    padding: str | list[list[int]] | None = _named_padding(ctx, x, axes)
     # Explicit padding saves a pass over the image, and costs one over the result for its bias.
     if not padding and axes[0].stride > 1 and ctx.target.has_executor_ops:
         padding = _explicit_padding(axes)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import tensorflow as tf
 
-from jax2tf._portable import LINALG, householder, solvers
+from jax2tf._portable import LINALG, householder, jacobi, solvers
 from jax2tf._portable.matrices import adjoint, finite_or_zero, nan_unless
 
 from ..emit import HALF, Context, Declined, jax_rule, register_forms, rule, tf_kernel, tf_kernels
@@ -49,7 +49,9 @@ def _eigh(
     subset_by_index: tuple[int, int] | None,
     algorithm: object = None,
 ) -> list[jax.Array]:
-    _require_all(ctx, subset_by_index, a.shape[-1])
+    _require_all(subset_by_index, a.shape[-1])
+    if not ctx.target.has_linear_algebra:
+        return jacobi.eigh(a, lower=lower, subset_by_index=None)
     a, finite = finite_or_zero(jnp.tril(a if lower else adjoint(a)))
 
     def decompose(a: tf.Tensor) -> list[tf.Tensor]:
@@ -69,7 +71,7 @@ def _svd(
     subset_by_index: tuple[int, int] | None,
     algorithm: object = None,
 ) -> list[jax.Array]:
-    _require_all(ctx, subset_by_index, jax.core.min_dim(*a.shape[-2:]))
+    _require_all(subset_by_index, jax.core.min_dim(*a.shape[-2:]))
     if 0 in a.shape:  # only the full bases have elements, and any will do
         values, *bases = ctx.out_avals
         identities = [
@@ -77,6 +79,10 @@ def _svd(
             for b in bases
         ]
         return [jnp.zeros(values.shape, values.dtype), *identities]
+    if not ctx.target.has_linear_algebra:
+        return jacobi.svd(
+            a, full_matrices=full_matrices, compute_uv=compute_uv, subset_by_index=None
+        )
     a, finite = finite_or_zero(a)
 
     def decompose(a: tf.Tensor) -> list[tf.Tensor]:
@@ -88,9 +94,7 @@ def _svd(
     return nan_unless(finite, *tf_kernels(decompose, a, like=ctx.out_avals))
 
 
-def _require_all(ctx: Context, subset: tuple[int, int] | None, count: Dim) -> None:
-    if not ctx.target.has_linear_algebra:
-        raise Declined(f"{ctx.target.runtime} has no builtin op for this decomposition")
+def _require_all(subset: tuple[int, int] | None, count: Dim) -> None:
     if subset not in (None, (0, count)):
         raise Declined("JAX supports subset_by_index only on TPUs; slice the full result instead")
 

@@ -42,6 +42,8 @@ def _unmerged(x: tf.Tensor) -> tf.Tensor:
 @rule("reduce_sum", widen=HALF)
 def _sum(ctx: Context, x: tf.Tensor, *, axes: Sequence[int]) -> tf.Tensor:
     shape = ctx.in_avals[0].shape
+    if x.dtype == tf.int32 and ctx.target.saturates_integers:
+        return tf.cast(tf.reduce_sum(tf.cast(x, tf.int64), axes), tf.int32)
     too_many_axes = bool(axes) and len(shape) > MAX_BROADCAST_RANK and not ctx.target.has_all_dtypes
     if too_many_axes or (not x.dtype.is_integer and would_drift(ctx, shape, axes)):
         return reshaped(ctx, accurate_sum(ctx, x, shape, axes), ctx.out_aval.shape)
@@ -50,6 +52,8 @@ def _sum(ctx: Context, x: tf.Tensor, *, axes: Sequence[int]) -> tf.Tensor:
 
 @rule("reduce_prod", widen=HALF)
 def _product(ctx: Context, x: tf.Tensor, *, axes: Sequence[int]) -> tf.Tensor:
+    if x.dtype.is_integer and ctx.target.saturates_integers:
+        return _fold(ctx, x, lax.mul, 1, axes)
     if x.dtype not in _SINGLE or not would_drift(ctx, ctx.in_avals[0].shape, axes):
         return tf.reduce_prod(x, axes) if axes else x
     if not ctx.target.has_all_dtypes:

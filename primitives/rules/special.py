@@ -7,6 +7,8 @@ from collections.abc import Callable
 import numpy as np
 import tensorflow as tf
 
+from jax2tf._portable import gamma
+
 from ..emit import HALF, Context, Declined, pointwise
 from ..emit.tensors import broadcast, horner, like, nan_where
 from .transcendental import log1p
@@ -125,12 +127,15 @@ _FUNCTIONS: dict[str, Callable[..., tf.Tensor]] = {
 }
 
 
-def _special(function: Callable[..., tf.Tensor], ctx: Context, *operands: tf.Tensor) -> tf.Tensor:
+def _special(name: str, ctx: Context, *operands: tf.Tensor) -> tf.Tensor:
     if not ctx.target.has_math_library:
+        if name in gamma.FORMS:
+            return ctx.lower(gamma.FORMS[name], *operands)
         raise Declined(f"{ctx.target.runtime} has no such function")
     shape = ctx.out_aval.shape
-    return function(*(broadcast(ctx, x, a.shape, shape) for x, a in zip(operands, ctx.in_avals)))
+    whole = [broadcast(ctx, x, aval.shape, shape) for x, aval in zip(operands, ctx.in_avals)]
+    return _FUNCTIONS[name](*whole)
 
 
-for _name, _function in _FUNCTIONS.items():
-    pointwise(_name, widen=HALF)(functools.partial(_special, _function))
+for _name in _FUNCTIONS:
+    pointwise(_name, widen=HALF)(functools.partial(_special, _name))

@@ -1,12 +1,13 @@
-"""A plain SavedModel through tf2onnx and TensorFlow.js's converter, each in its own environment.
+"""Three networks in ONNX, and as plain SavedModels through other projects' converters.
 
-JAX2TF_ONNX_PYTHON names a Python with tf2onnx. JAX2TF_TFJS_PYTHON names one with tensorflowjs, and
-NODE_PATH a folder with @tensorflow/tfjs.
+TensorFlow.js needs an environment of its own: JAX2TF_TFJS_PYTHON names a Python with tensorflowjs,
+and NODE_PATH a folder with @tensorflow/tfjs.
 """
 
 import json
 import os
 import subprocess
+import sys
 
 import flax.linen as nn
 import jax
@@ -17,6 +18,7 @@ import tensorflow as tf
 
 import jax2tf
 from tests.support.arrays import normal
+from tests.support.targets import Exported
 
 pytestmark = pytest.mark.slow
 
@@ -81,37 +83,37 @@ def run(*command, **options):
 
 
 @pytest.fixture(scope="module", params=MODELS)
-def saved(request, tmp_path_factory):
-    """A SavedModel, with requests and JAX's answers."""
+def network(request):
+    """A model with its weights and its input's spec, then requests and JAX's answers."""
     model, inputs = MODELS[request.param]
     shapes = jax.eval_shape(model.init, jax.random.key(0), inputs[0])
     params = jax.tree.map(lambda leaf: abs(normal(*leaf.shape)) - 0.7 * (leaf.ndim > 1), shapes)
     shape = [a if a == b else None for a, b in zip(inputs[0].shape, inputs[1].shape)]
     spec = tf.TensorSpec(shape, inputs[0].dtype, "x")
+    return model, params, spec, inputs, [jax.jit(model.apply)(params, x) for x in inputs]
+
+
+@pytest.fixture(scope="module")
+def saved(network, tmp_path_factory):
+    model, params, spec, inputs, wanted = network
     report = jax2tf.save(tmp_path_factory.mktemp("saved"), model, [spec], params, backend="tf")
-    return report.path, inputs, [jax.jit(model.apply)(params, x) for x in inputs]
+    return report.path, inputs, wanted
 
 
-def to_onnx(flag, path, folder):
-    python, file = environment("JAX2TF_ONNX_PYTHON"), folder / "model.onnx"
-    run(python, "-m", "tf2onnx.convert", flag, path, "--output", file, "--opset", 18)
-    return onnxruntime.InferenceSession(file)
+def test_save_onnx(network, tmp_path):
+    model, params, spec, inputs, wanted = network
+    exported = Exported("onnx", tmp_path, model, [spec], params=params)
+    for x, want in zip(inputs, wanted):
+        np.testing.assert_allclose(exported(x)[0], want, 1e-4, 1e-5)
 
 
-def test_onnx(saved, tmp_path):
-    path, inputs, wanted = saved
-    session = to_onnx("--saved-model", path, tmp_path)
+def test_tf2onnx(saved, tmp_path):
+    (path, inputs, wanted), file = saved, tmp_path / "model.onnx"
+    options = ("--saved-model", path, "--output", file, "--opset", 18)
+    run(sys.executable, "-m", "tf2onnx.convert", *options)
+    session = onnxruntime.InferenceSession(file)
     for x, want in zip(inputs, wanted):
         np.testing.assert_allclose(session.run(["output_0"], {"x": x})[0], want, 1e-4, 1e-5)
-
-
-def test_onnx_by_way_of_tflite(tmp_path):
-    """For the functions whose TensorFlow ops tf2onnx lacks."""
-    fn = lambda x: nn.elu(x) * nn.softplus(x)
-    lite = jax2tf.save_tflite(tmp_path / "model.tflite", fn, [tf.TensorSpec([None, 4])]).path
-    session, x = to_onnx("--tflite", lite, tmp_path), normal(5, 4)
-    (got,) = session.run(None, {session.get_inputs()[0].name: x})
-    np.testing.assert_allclose(got, fn(x), 1e-4, 1e-5)
 
 
 def test_tfjs(saved, tmp_path, monkeypatch):

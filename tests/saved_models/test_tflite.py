@@ -126,7 +126,7 @@ def test_a_wrong_conversion_is_not_written(tmp_path, monkeypatch, quantize):
 
 
 def no_rule(x):
-    return jnp.linalg.eigvalsh(x.astype(float))
+    return lax.zeta(x.astype(float), 2.0)
 
 
 def no_builtin(x):

@@ -8,6 +8,7 @@ from ai_edge_litert.interpreter import Interpreter
 
 import jax2tf
 from jax2tf.saved_models.runtime.iree import IreeEngine
+from tests.support.agreement import assert_same
 
 
 def _litert(report):
@@ -45,3 +46,9 @@ class Exported:
 
 def specs_of(*args):
     return jax.tree.map(lambda x: tf.TensorSpec(x.shape, x.dtype), args)
+
+
+def assert_like_jax(exported, fn, *args):
+    wanted = jax.tree.leaves(jax.jit(fn)(*args))
+    for name, got, want in zip(exported.report.outputs, exported(*args), wanted, strict=True):
+        assert_same(got, want, normwise=True, label=name)

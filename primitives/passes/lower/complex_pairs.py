@@ -81,9 +81,11 @@ class _Splitter:
         if value in self._wholes or value.constant is not None:
             return value
         parts = self._flat([value])
-        if _is_complex(value):
-            parts = _call(lax.complex, parts, nodes, self._sites[value])
-        return parts[0]
+        if not _is_complex(value):
+            return parts[0]
+        # Not `complex`, which is elementwise: later passes would move views onto its result.
+        nodes.append(Node("fused.complex", None, parts, {}, self._sites[value]))
+        return nodes[-1].produce([value.aval])[0]
 
     def _flat(self, values: Iterable[Value]) -> list[Value]:
         flat = []
@@ -110,6 +112,7 @@ class _Splitter:
             node.params = node.params | {"carried": len(carried)}
         node.inputs = self._flat(node.inputs)
         for body in node.bodies:
+            self._sites |= dict.fromkeys(body.inputs, node.site)
             body.inputs = self._declare(body.inputs)
             old, body.nodes = body.nodes, []
             self.rewrite(old, body.nodes)
@@ -121,7 +124,6 @@ class _Splitter:
         for value in filter(_is_complex, values):
             aval = jax.core.ShapedArray(value.shape, _real_type(value))
             self._parts[value] = [Value(aval, value.node), Value(aval, value.node)]
-            self._sites.setdefault(value, Site())
         return self._flat(values)
 
 

@@ -132,7 +132,10 @@ def _check_interface(inputs: dict[str, Any], outputs: dict[str, Any]) -> None:
                 "inside the function, complex numbers work."
             )
         if tensor_spec(aval).dtype == tf.bfloat16:
-            raise ConversionError(f"{subject}, which tf2onnx lacks. Cast it to or from float32.")
+            raise ConversionError(
+                f"{subject}, which ONNX Runtime cannot exchange with NumPy. Use float32 for it; "
+                "inside the function, bfloat16 works."
+            )
 
 
 def _program(function: TracedSignature) -> Program:
