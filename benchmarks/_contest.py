@@ -55,9 +55,11 @@ def our_export(name: str, model: Model, **options: Any) -> Path:
     return path
 
 
-def upstream_exports(name: str, model: Model) -> list[Path]:
+def upstream_exports(
+    name: str, model: Model, settings: Sequence[str] = UPSTREAM_SETTINGS
+) -> list[Path]:
     """The base paths of upstream's exports, with the weights as variables and as constants."""
-    paths = [base_path(name, setting) for setting in UPSTREAM_SETTINGS]
+    paths = [base_path(name, setting) for setting in settings]
     for path in paths:
         _export(path, model, {})
     return [path for path in paths if path.exists()]
@@ -76,13 +78,16 @@ def _export_both_sides(folder: Path) -> None:
 
 
 class Contest:
-    def __init__(self, name: str, model: Model) -> None:
-        self.name, self.model = name, model
+    def __init__(
+        self, name: str, model: Model, upstream_settings: Sequence[str] = UPSTREAM_SETTINGS
+    ) -> None:
+        self.name, self.model, self._upstream_settings = name, model, upstream_settings
         self.expected = functools.cache(self._expected)
 
     @functools.cached_property
     def upstream(self) -> list[Loaded]:
-        return [Loaded(path / "1") for path in upstream_exports(self.name, self.model)]
+        paths = upstream_exports(self.name, self.model, self._upstream_settings)
+        return [Loaded(path / "1") for path in paths]
 
     def _expected(self, batch: int) -> Any:
         return jax.jit(self.model.fn)(self.model.params, *self.model.example(batch))

@@ -1,12 +1,13 @@
 """precision="int8" on two real models, against upstream in float32, and its cost in accuracy."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from benchmarks import _exporters, _language
-from benchmarks._contest import Contest, base_path
+from benchmarks import _language
+from benchmarks._contest import UPSTREAM_SETTINGS, Contest
 from benchmarks._loaded import Loaded
 from benchmarks._model import Model, ids
 from benchmarks.families import MODELS
@@ -19,14 +20,12 @@ TARGET = 2.5
 def run(*names: str) -> Iterator[Row]:
     """Times the models that are named, or else both."""
     for name in names or CONTESTANTS:
-        build, accuracy = CONTESTANTS[name]
-        contest = Contest(name, build())
+        build, accuracy, upstream_settings = CONTESTANTS[name]
+        contest = Contest(name, build(), upstream_settings)
         ours = contest.save(precision="int8")
         note = accuracy(contest.model, ours)
-        if name == "distilgpt2":  # as constants, its weights take upstream minutes and 7 GB
-            path = _exporters.with_upstream(contest.model, base_path(name, "variables") / "1")
-            contest.upstream = [Loaded(path)]
-            note += "; upstream with variables only"
+        if upstream_settings != UPSTREAM_SETTINGS:
+            note += f"; upstream with {' and '.join(upstream_settings)} only"
         for batch in contest.model.batches:
             settings = {"tolerance": 0.1, "target": TARGET, "note": note}
             yield contest.race(ours, batch, 'precision="int8"', both_forms=True, **settings)
@@ -56,7 +55,14 @@ def perplexity(model: Model, ours: Loaded) -> str:
     return f"perplexity {got:.2f}, against {want:.2f} in float32"
 
 
-CONTESTANTS: dict[str, tuple[Callable[[], Model], Callable[[Model, Loaded], str]]] = {
-    "minilm": (MODELS["minilm"], cosine),
-    "distilgpt2": (distilgpt2, perplexity),
+class Contestant(NamedTuple):
+    build: Callable[[], Model]
+    accuracy: Callable[[Model, Loaded], str]
+    upstream_settings: Sequence[str] = UPSTREAM_SETTINGS
+
+
+CONTESTANTS = {
+    "minilm": Contestant(MODELS["minilm"], cosine),
+    # As constants, its weights take upstream minutes and 7 GB.
+    "distilgpt2": Contestant(distilgpt2, perplexity, ("variables",)),
 }

@@ -318,6 +318,8 @@ class _Export:
             warnings=[*written.warnings, *checked.warnings],
             choices=list(decision.choices),
             lite_digest=decision.lite_digest,
+            relative_error=checked.accuracy.relative_error,
+            changed_labels=checked.accuracy.changed_labels,
         )
         write_metadata(path, metadata)
         user_files.write_checksums(path)

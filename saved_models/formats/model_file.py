@@ -19,7 +19,7 @@ from ..capture.traced_signature import TracedSignature
 from ..progress import begin_stage, showing_stages, stage
 from ..runtime.engine import Engine, EngineError
 from ..store.folder import DEFAULT_SIGNATURE
-from ..store.inspect import fact_lines, readable_size, tensor_lines
+from ..store.inspect import accuracy_facts, fact_lines, readable_size, tensor_lines
 from ..store.publishing.draft import publishing_file
 from ..store.tensors import Tensor
 from ..verify.accuracy import LayerError, Reduction
@@ -77,8 +77,7 @@ class FileReport:
             "Ops": ", ".join(f"{count} {name}" for name, count in self.ops.items()),
             "State": textwrap.shorten(", ".join(self.state), _MAX_LINE, placeholder=" ..."),
             "Largest error": f"{self.largest_error:.2g} against JAX{quantized}",
-            "Mean error": _percent(self.relative_error, "of the outputs' size"),
-            "Labels": _percent(self.changed_labels, "changed"),
+            **accuracy_facts(self.relative_error, self.changed_labels),
             "Worst layers": f"\n{'':17}".join(map(str, self.worst_layers)),
         }
         return "\n".join(
@@ -172,10 +171,6 @@ class ModelFile:
 def _tensors(function: TracedSignature) -> SignatureTensors:
     results = dict(zip(function.outputs, jax.tree.leaves(function.results)))
     return SignatureTensors(_described(function.inputs), _described(results))
-
-
-def _percent(share: float | None, text: str) -> str:
-    return "" if share is None else f"{share:.2%} {text}"
 
 
 def _described(specs: Mapping[str, tf.TensorSpec]) -> dict[str, Tensor]:

@@ -46,6 +46,9 @@ class Report:
       reason: why the model has that back end.
       size: the bytes of all its files.
       largest_error: the largest absolute difference from JAX in a float output of the examples.
+      relative_error: with `precision`, mean |got - want| / mean |want| of the worst float output.
+      changed_labels: with `precision`, the share of an integer or boolean output that changed. If
+        the model has none, it is the share of rows that have another largest element.
       min_tf_version: the oldest TensorFlow that it was written for.
       serving_flags: what TF Serving needs besides the model's name, its path and the ports.
       op_libraries: the packages, such as "tensorflow-text", whose ops it uses.
@@ -61,6 +64,8 @@ class Report:
     weights: dict[str, Tensor]
     size: int
     largest_error: float | None
+    relative_error: float | None
+    changed_labels: float | None
     precision: str | None
     trainable: bool
     min_tf_version: str
@@ -126,6 +131,7 @@ class Report:
         if self.largest_error is not None:
             precision = f", in {self.precision}" if self.precision else ""
             facts["Largest error"] = f"{self.largest_error:.2g} against JAX{precision}"
+        facts |= accuracy_facts(self.relative_error, self.changed_labels)
         lines = [f"SavedModel {self.path}", *fact_lines(facts)]
         for name, signature in self.signatures.items():
             state = " (each call changes its state)" if signature.stateful else ""
@@ -198,6 +204,8 @@ def inspect(path: StrPath) -> Report:
         weights=weights,
         size=sum(file.stat().st_size for file in folder.rglob("*") if file.is_file()),
         largest_error=max((error for error in errors if error is not None), default=None),
+        relative_error=metadata.relative_error,
+        changed_labels=metadata.changed_labels,
         precision=metadata.precision,
         trainable=metadata.trainable,
         min_tf_version=release,
@@ -299,6 +307,15 @@ def _request(folder: Path, signatures: Mapping[str, SignatureReport]) -> Request
         return None
     requests = sample_inputs(folder, name, signatures[name].inputs)
     return Request(name, min(requests, key=lambda inputs: sum(x.size for x in inputs.values())))
+
+
+def accuracy_facts(relative_error: float | None, changed_labels: float | None) -> dict[str, str]:
+    facts = {}
+    if relative_error is not None:
+        facts["Mean error"] = f"{relative_error:.2%} of the outputs' size"
+    if changed_labels is not None:
+        facts["Labels"] = f"{changed_labels:.2%} changed"
+    return facts
 
 
 def fact_lines(facts: Mapping[str, str]) -> list[str]:

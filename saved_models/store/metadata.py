@@ -49,6 +49,8 @@ class Metadata:
     warnings: list[str]
     choices: list[Choice] = dataclasses.field(default_factory=list)  # of backend="fastest"
     lite_digest: str | None = None  # if the model has a TFLite form
+    relative_error: float | None = None  # these two, if it has a lower precision
+    changed_labels: float | None = None
     format_version: int = FORMAT_VERSION
 
 

@@ -35,6 +35,9 @@ class Accuracy(NamedTuple):
     relative_error: float | None = None
     changed_labels: float | None = None
 
+    def worst_with(self, other: Accuracy) -> Accuracy:
+        return Accuracy(*(a if a is None or b is None else max(a, b) for a, b in zip(self, other)))
+
 
 class LayerError(NamedTuple):
     """What quantizing one layer alone does to the outputs."""

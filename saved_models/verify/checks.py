@@ -17,7 +17,7 @@ from ..store.folder import DRY_RUN_PREFIX
 from ..store.metadata import XlaFormMetadata
 from ..store.records import DEFAULT_MAX_BATCH_SIZE, Case
 from . import examples, failing_requests
-from .accuracy import Reduction
+from .accuracy import Accuracy, Reduction
 from .compare import differing, never_compared
 from .deadline import Deadline
 from .reference import Passed, Reference, Request
@@ -35,6 +35,7 @@ class Checked:
     stored: list[Case]
     warmup: list[tuple[str, NamedArrays]]
     warnings: list[str]
+    accuracy: Accuracy
 
 
 class XlaFormError(VerificationError):
@@ -92,7 +93,7 @@ class Checks:
                 for name, request in untried:
                     engine(name, request)
         errors = {f.name: _largest_error(f, passed) for f in self._functions}
-        return Checked(errors, stored, warmup, [*passed.warnings, *warnings])
+        return Checked(errors, stored, warmup, [*passed.warnings, *warnings], passed.accuracy)
 
     def _check(self, reference: Reference, trials: _Trials, advice: str) -> Passed:
         plain = reference.check(trials.engine(xla=False), advice, self._reduction)
@@ -108,6 +109,7 @@ class Checks:
             list(map(_passed_by_both, plain.cases, compiled.cases)),
             list(map(max, plain.errors, compiled.errors)),
             list(dict.fromkeys([*plain.warnings, *compiled.warnings])),
+            plain.accuracy.worst_with(compiled.accuracy),
         )
 
     def _stand_ins(self, trials: _Trials, advice: str) -> tuple[list[Case], list[str]]:

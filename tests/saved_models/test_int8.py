@@ -7,6 +7,7 @@ import pytest
 import tensorflow as tf
 
 import jax2tf
+from jax2tf.saved_models.store.inspect import inspect
 from tests.support import cpp_loader, saving
 from tests.support.saving import floats
 
@@ -46,6 +47,9 @@ def test_the_report_gives_the_error_against_float32(report):
     assert 1e-3 < largest < 0.1
     assert report.largest_error == pytest.approx(largest, rel=0.5)
     assert "against JAX, in int8" in str(report)
+    want = np.asarray(jax.jit(network)(PARAMS, X)["y"])
+    assert report.relative_error == pytest.approx(abs(got - want).mean() / abs(want).mean(), 0.3)
+    assert f"{inspect(report.path).relative_error:.2%}" in str(report)
     assert not report.warnings
 
 

@@ -11,7 +11,7 @@ from jax import lax
 
 import jax2tf
 from tests.support.arrays import normal
-from tests.support.lite import batch, runner
+from tests.support.lite import batch, runner, signatures
 
 
 def mlp(params, x):
@@ -22,6 +22,10 @@ def mlp(params, x):
 
 def mlp_params(*widths):
     return [(normal(a, b) / a**0.5, normal(b) / 10) for a, b in itertools.pairwise(widths)]
+
+
+def slowly(value):
+    return pytest.param(value, marks=pytest.mark.slow)
 
 
 def mean_error(got, want):
@@ -83,7 +87,7 @@ def test_flax_attention_keeps_its_causal_mask(tmp_path):
     assert any(re.search("query|key|value|out", worst.layer) for worst in report.worst_layers)
 
 
-@pytest.mark.parametrize("quantize", ["float16", "int8", "int16x8"])
+@pytest.mark.parametrize("quantize", ["int8", slowly("float16"), slowly("int16x8")])
 def test_masks_stay_out_of_the_ranges(tmp_path, quantize):
     allowed = np.tril(np.ones((32, 32), bool))
     weight, x = normal(32, 32) / 6, normal(4, 32, 32)
@@ -106,7 +110,7 @@ def test_masks_stay_out_of_the_ranges(tmp_path, quantize):
         assert mean_error(got, want) < 0.04
 
 
-@pytest.mark.parametrize("quantize", ["dynamic", "int8", "int16x8"])
+@pytest.mark.parametrize("quantize", ["int8", "int16x8", slowly("dynamic")])
 def test_a_convnet_with_padded_pools(tmp_path, quantize):
     def net(x):
         x = nn.max_pool(conv(x, normal(3, 3, 3, 16)), (3, 3), (2, 2), ((1, 1), (1, 1)))
@@ -124,17 +128,16 @@ def test_a_convnet_with_padded_pools(tmp_path, quantize):
         assert mean_error(answer(report, rows), net(rows)) < 0.04
 
 
-@pytest.mark.parametrize("quantize", ["float16", "dynamic", "int8"])
+@pytest.mark.parametrize("quantize", ["int8", slowly("float16"), slowly("dynamic")])
 def test_layers_in_loops_and_branches(tmp_path, quantize):
     params = {"stack": normal(3, 96, 96) / 10, "step": normal(96, 96) / 10, "rare": normal(96, 96)}
 
     def net(params, x):
         x = lax.scan(lambda x, weight: (jnp.tanh(x @ weight), None), x, params["stack"])[0]
-        # Only the first step sees large values.
+        # Only the first step sees large values, and no example takes the rare branch.
         x = lax.fori_loop(0, 3, lambda _, x: jnp.tanh(x @ params["step"]), 3 * x)
-        return lax.cond(len_is_one(x), lambda: x @ params["rare"], lambda: x)
+        return lax.cond(x.shape[0] + jnp.int32(0) == 5, lambda: x @ params["rare"], lambda: x)
 
-    len_is_one = lambda x: jnp.ones_like(x[:, 0]).sum() == 1
     report = quantized(tmp_path, net, normal(16, 96), quantize, params)
     weights = sum(array.nbytes for array in params.values())
     assert report.size < (0.6 if quantize == "float16" else 0.4) * weights
@@ -156,6 +159,19 @@ def test_the_layer_that_loses_the_accuracy_is_named_and_kept_wider(tmp_path):
     assert worst.error > 0.5 and worst.stored == "kept in float16"
     assert "first" in worst.layer and f"{__file__}:" in worst.layer
     assert str(worst) in str(report)
+
+
+def test_signatures_share_their_integers(tmp_path):
+    weight, x = normal(128, 128) / 11, normal(16, 128)
+    functions = {
+        "small": lambda w, x: jnp.tanh(x @ w),
+        "large": lambda w, x: (100 * jnp.sin(x)) @ w,
+    }
+    model = {k: jax2tf.Signature(fn, [batch(128)], examples=[x]) for k, fn in functions.items()}
+    report = jax2tf.save_tflite(tmp_path / "m.tflite", model, params=weight, quantize="int8")
+    assert report.size < 0.5 * weight.nbytes
+    for name, run in signatures(report.path).items():
+        assert mean_error(run(x=x)["output_0"], functions[name](weight, x)) < 0.03
 
 
 def test_a_feature_far_above_the_rest_keeps_its_layer_in_floats(tmp_path):
@@ -188,6 +204,15 @@ def test_changed_labels_are_refused_unless_the_tolerance_allows_them(tmp_path):
     changed = np.mean(answer(report, x) != np.asarray(fn(x)["label"]))
     assert changed > 0.05 and report.changed_labels == pytest.approx(changed, abs=0.01)
     assert f"{report.changed_labels:.2%} changed" in str(report)
+
+
+def test_an_empty_example_keeps_integer_kernels_out(tmp_path):
+    fn = lambda x: mlp(mlp_params(64, 32, 48), x)
+    x, path = normal(8, 64), tmp_path / "m.tflite"
+    report = jax2tf.save_tflite(path, fn, [batch(64)], None, "int8", [x, x[:0]])
+    assert "QUANTIZE" not in report.ops
+    assert answer(report, x[:0]).shape == (0, 48)
+    assert mean_error(answer(report, x), fn(x)) < 0.02
 
 
 def test_the_report_says_if_nothing_was_quantized(tmp_path):

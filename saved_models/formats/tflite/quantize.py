@@ -1,7 +1,6 @@
 """Everything about `quantize`: a checked float file becomes a smaller one, checked again."""
 
 import dataclasses
-import re
 from collections.abc import Callable
 from typing import Literal
 
@@ -94,16 +93,18 @@ def _plan_integers(
 
 
 def _name(network: Network, weight: Weight, sources: Callable[[str], list[str]]) -> str:
-    """The module path or the name of a weight, and the source line of its layer."""
+    """The name of a weight, and the source line and module path of its layer."""
     index, position = weight.readers[0]
     graph = network.graphs[index]
     op = graph.ops[position]
     own = next(t for t in op.inputs if network.constants.get((index, t)) is weight)
     stored, result = ((graph.tensors[t].name or b"").decode() for t in (own, op.outputs[0]))
-    lines = sources(result) or sources(stored)
+    lines = [*sources(result), *sources(stored)]
     products = [line for line in lines if line.startswith(("dot_general", "conv_general"))]
-    path = re.sub(r"/?eqn\d+.*", "", stored)
-    return ", ".join(filter(None, [path, *(products or lines)[:1]])) or graph.kind(op)
+    name = stored.partition(";")[0]
+    if not name or sources(name):  # The converter has named a small weight after its op.
+        name = f"a weight of shape {weight.value.shape}"
+    return ", ".join([name, *(products or lines)[:1]])
 
 
 def _treatment(network: Network, plan: Plan, weight: Weight, quantize: Quantize) -> str:

@@ -38,8 +38,10 @@ class _Propagation:
             if self.edit.bodies(op):
                 self._sink(graph, op)
             elif self._is_foldable(graph, op) and (buffers := self._fold(graph, op)):
+                weight = next(graph.tensors[t] for t in op.inputs if self.edit.is_weight(graph, t))
                 for tensor, buffer in zip(op.outputs, buffers, strict=True):
                     graph.tensors[tensor].buffer = buffer
+                    graph.tensors[tensor].name = weight.name + b";" + graph.tensors[tensor].name
                 self.edit.replace(graph, op, [])
 
     def _sink(self, graph: Subgraph, op: Op) -> None:
@@ -102,7 +104,7 @@ class _Propagation:
 
 def _make_constant(graph: Subgraph, tensor: int, weight: Tensor) -> None:
     graph.tensors[tensor].shape, graph.tensors[tensor].shapeSignature = weight.shape, None
-    graph.tensors[tensor].buffer = weight.buffer
+    graph.tensors[tensor].buffer, graph.tensors[tensor].name = weight.buffer, weight.name
 
 
 def _has_fixed_shape(graph: Subgraph, tensor: int) -> bool:

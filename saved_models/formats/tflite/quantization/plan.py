@@ -127,7 +127,7 @@ def integer_ops(
 
 def rounded_tensors(network: Network, ops: Collection[Place]) -> Iterator[Place]:
     """The tensors at which these integer ops lose precision."""
-    moved = set()
+    moved = set[Place]()
     for index, position in sorted(ops):
         graph, layer = network.graphs[index], network.layers.get((index, position))
         op = graph.ops[position]

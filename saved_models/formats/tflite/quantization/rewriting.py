@@ -20,6 +20,7 @@ _VERSIONS = {
     "FULLY_CONNECTED": (5, 7, 12),
     "TRANSPOSE_CONV": (3, 3, 3),
 }
+_LOOKUPS = {"GATHER": 2, "GATHER_ND": 1, "SLICE": 2}  # and their versions for int8
 _PER_CHANNEL_DEQUANTIZE, _FLOAT16_DEQUANTIZE = 5, 3
 
 
@@ -104,12 +105,12 @@ class _GraphRewriter:
     def _widen_weight(self, weight: Weight, tensor: int) -> int:
         """LiteRT does this once, when it loads the model."""
         graph = self._graph
-        if weight in self._plan.halved:
-            stored, version = graph.add_constant(self._rewriter.halves(weight)), _FLOAT16_DEQUANTIZE
-        else:
-            stored, version = self._integer_weight(weight), _PER_CHANNEL_DEQUANTIZE
         shape = list(graph.tensors[tensor].shape)
-        if weight in self._plan.halved:
+        halves = self._rewriter.halves(weight) if weight in self._plan.halved else None
+        if halves is None:
+            stored, version = self._integer_weight(weight), _PER_CHANNEL_DEQUANTIZE
+        else:
+            stored, version = graph.add_constant(halves), _FLOAT16_DEQUANTIZE
             graph.tensors[stored].shape = shape
         floats = graph.add_tensor(np.float32, graph.tensors[stored].shape)
         graph.add_op("DEQUANTIZE", [stored], floats, version=version)
@@ -128,7 +129,7 @@ class _GraphRewriter:
     def _looks_up_integers(self, op: Op) -> bool:
         """Takes rows of a table and of its scales, so that only those rows are widened."""
         graph, kind = self._graph, self._graph.kind(op)
-        if kind not in ("GATHER", "GATHER_ND", "SLICE"):
+        if kind not in _LOOKUPS:
             return False
         table, *indices = op.inputs
         weight = self._rewriter.network.constants.get((graph.index, table))
@@ -141,15 +142,12 @@ class _GraphRewriter:
         (output,) = op.outputs
         rows, row_scales = graph.add_like(output, np.int8), graph.add_like(output, np.float32)
         entry = graph.tensors[row_scales]
-        entry.shape = [*entry.shape[:-1], 1]
+        entry.shape = _with_last_of_one(entry.shape)
         if entry.shapeSignature is not None:
-            entry.shapeSignature = [*entry.shapeSignature[:-1], 1]
-        graph.add_like_op(
-            op, [graph.add_constant(integers), *indices], rows, 1 + (kind != "GATHER_ND")
-        )
+            entry.shapeSignature = _with_last_of_one(entry.shapeSignature)
+        graph.add_like_op(op, [graph.add_constant(integers), *indices], rows, _LOOKUPS[kind])
         if kind == "SLICE":
-            sizes = np.array([*graph.value(indices[1])[:-1], 1], np.int32)  # type: ignore[index]
-            indices[1] = graph.add_constant(sizes)
+            indices[1] = graph.add_constant(_with_last_of_one(graph.value(indices[1])))
         graph.add_like_op(op, [graph.add_constant(scales), *indices], row_scales)
         floats = graph.add_op("CAST", [rows], graph.add_like(output, np.float32))
         graph.add_op("MUL", [floats, row_scales], output, options("MulOptions"))
@@ -226,6 +224,10 @@ def _takes_whole_rows(graph: Graph, op: Op) -> bool:
         return graph.tensors[op.inputs[1]].shape[-1] < len(shape)
     sizes = graph.value(op.inputs[2])
     return sizes is not None and sizes[-1] == shape[-1]
+
+
+def _with_last_of_one(sizes: Any) -> np.ndarray:
+    return np.array([*sizes[:-1], 1], np.int32)
 
 
 def _quantization(scales: Any, zero: int = 0, axis: int = 0) -> Any:

@@ -115,7 +115,7 @@ def _show_scores(model: Model, signature: Any) -> None:
     """A label changes too rarely to tell layers apart, so the scores behind it are returned too."""
     graph = Graph(model, signature.subgraphIndex)
     discrete = {tensor for tensor in graph.table.outputs if not graph.is_float(tensor)}
-    scores = set()
+    scores = set[int]()
     for op in reversed(graph.ops):
         if graph.kind(op) == "REDUCE_MAX":  # of scores that are returned whole
             scores -= set(op.outputs)
