@@ -1,5 +1,7 @@
 """Serialized tf.train.Examples as inputs, and the signatures for Classify and Regress."""
 
+import json
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -116,6 +118,10 @@ def test_records_need_no_examples_and_answer_every_method(tmp_path):
         assert client.predict(signature="regress", inputs=records)["outputs"].tolist() == [3]
         scores = client.predict(signature="classify", inputs=records)["scores"]
         assert_same(scores, jax.nn.softmax(np.float32([[1, 2]])))
+        for method, result in {"classify": [["a", 0.5], ["b", 0.5]], "regress": 2}.items():
+            body = json.dumps({"signature_name": method, "examples": [{"x": [1.0, 1.0]}]})
+            status, reply = client.http(f"/v1/models/m:{method}", body)
+            assert (status, json.loads(reply)) == (200, {"results": [result]})
 
 
 @pytest.mark.parametrize(
