@@ -48,7 +48,8 @@ def report(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def client(report):
-    with serving(report.path.parent, enable_batching=True) as client:
+    flags = {"enable_batching": True, "enable_per_model_batching_parameters": True}
+    with serving(report.path.parent, **flags) as client:
         yield client
 
 
