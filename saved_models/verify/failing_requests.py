@@ -26,7 +26,7 @@ def explained(jaxpr: core.Jaxpr, args: Sequence[np.ndarray]) -> Iterator[None]:
     """Around a run of `jaxpr`, for which JAX would report only that a callback has failed."""
     try:
         yield
-    except Exception:
+    except jax.errors.JaxRuntimeError, ValueError:
         program = standalone(jaxpr)
         if not program.checks:
             raise

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from jax import lax
-from jax.experimental import checkify, io_callback
+from jax.experimental import checkify, io_callback, sparse
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
@@ -192,3 +192,34 @@ def test_the_definition_for_the_cpu_is_the_one():
     converted = jax2tf.convert(primitive.bind, backend="tf")
     assert_close(converted(GOOD), jax.jit(primitive.bind)(GOOD))
     assert operations(converted, GOOD, of_type="Cos")
+
+
+def test_a_sharded_program_keeps_its_check_and_loses_its_print(backend):
+    mesh = jax.make_mesh((2,), ("rows",), (jax.sharding.AxisType.Auto,))
+    rows = jax.NamedSharding(mesh, jax.P("rows"))
+    checked = jax2tf.convert(jax.jit(with_equinox, in_shardings=rows), backend=backend)
+    assert_close(checked(GOOD[:2]), GOOD[:2])
+    with fails_with("too large"):
+        checked(BAD[:2])
+    loud = lambda x: jax.debug.print("{}", x) or x * 2
+    mapped = jax.shard_map(loud, mesh=mesh, in_specs=rows.spec, out_specs=rows.spec)
+    compiled = staged(jax2tf.convert(mapped, backend=backend), jit_compile=True)
+    assert_close(compiled(GOOD[:2]), GOOD[:2] * 2)
+
+
+def test_a_check_for_each_of_any_number_of_rows(backend):
+    def fn(x):
+        checkify.check(x < 100, "got {}", x)
+        return x * 2
+
+    converted = staged(jax2tf.convert(jax.vmap(fn), backend=backend), Spec([None]))
+    assert_close(converted(GOOD), GOOD * 2)
+    with fails_with("got 200"):
+        converted(BAD)
+
+
+def test_the_older_sparse_types_are_opened_too():
+    matrix = np.diag(GOOD)
+    for sparse_type in (sparse.COO, sparse.CSR):
+        fn = lambda x, kind=sparse_type: kind.fromdense(matrix, nse=3) @ x
+        assert_close(jax2tf.convert(fn, backend="tf")(GOOD), matrix @ GOOD)

@@ -12,6 +12,8 @@ from jax import lax
 from jax.experimental import checkify
 
 import jax2tf
+from jax2tf.primitives.ir import profiles
+from jax2tf.primitives.program import Program
 from jax2tf.saved_models.runtime.batching import Batching
 from jax2tf.saved_models.runtime.engine import EngineError
 from jax2tf.saved_models.runtime.session import SessionEngine
@@ -63,8 +65,21 @@ def test_a_server_warms_up_and_refuses(report, xla):
     assert "too small" in str(refusal)
 
 
+def test_a_model_loaded_into_jax_keeps_its_check(report):
+    model = jax.jit(jax2tf.load(report.path))
+    assert_same(model(GOOD), jax.jit(drift)(GOOD))
+    with pytest.raises(Exception, match="too small"):
+        jax.block_until_ready(model(BAD))
+
+
+def test_a_small_linear_solve_gets_an_xla_form():
+    solve = lambda a: jnp.linalg.solve(a, a)
+    jaxpr = jax.make_jaxpr(solve)(np.ones((32, 8, 8), np.float32))
+    assert Program(jaxpr, profiles.EXECUTOR).for_xla.pays({})
+
+
 def test_a_failing_request_does_not_fail_its_batch(report):
-    batching = Batching(max_batch_size=len(GOOD) + len(BAD), batch_timeout_micros=5_000_000)
+    batching = Batching(max_batch_size=len(GOOD) + len(BAD), batch_timeout_micros=1_000_000)
     engine = SessionEngine(report.path, batching=batching)
     with concurrent.futures.ThreadPoolExecutor() as pool:
         good, bad = (pool.submit(engine, "serving_default", {"x": x}) for x in (GOOD, BAD))

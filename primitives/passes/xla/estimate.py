@@ -32,7 +32,9 @@ _DEPTHWISE_MULTIPLY_ADD = 130e-12
 _PACKING, _WIDENING = 0.05e-9, 0.1e-9  # for each int8 weight
 _UNKNOWN_STEPS = 20
 # TensorFlow has a library kernel for each of these, where XLA runs a loop of small steps.
-_FACTORIZATIONS = ("cholesky", "eig", "eigh", "lu", "qr", "geqrf", "svd", "triangular_solve")
+_FACTORIZATIONS = ("cholesky", "eigh", "qr", "svd")
+# Both forms run these as loops. The figure is the number of ops for each column.
+_LOOPS = {"lu": 50, "lu_pivots_to_permutation": 20, "geqrf": 50, "eig": 500}
 
 
 def seconds(graph: Graph, runtime: Runtime, variables: Mapping[str, int]) -> float:
@@ -60,12 +62,23 @@ class _Estimate:
             return 0
         if (multiplying := self._multiplying(node)) is not None:
             return runtime.product + multiplying
-        if node.op in _FACTORIZATIONS:
-            terms = self._elements(node.inputs[0]) * self._size(node.inputs[0].shape[-1])
-            return (5e-6 + terms * 1e-9) * (30 if runtime is XLA else 1)
+        if node.op in (*_FACTORIZATIONS, *_LOOPS, "triangular_solve"):
+            return self._by_columns(node)
         fusible = is_elementwise(node.op) or node.op == "fused.bias_add"
         cost = runtime.fusible_element if fusible else runtime.other_element
         return self._elements(node.outputs[0]) * cost
+
+    def _by_columns(self, node: Node) -> float:
+        runtime, columns = self._runtime, self._size(node.inputs[0].shape[-1])
+        terms = self._elements(node.inputs[0]) * columns
+        if ops := _LOOPS.get(node.op):
+            steps = columns * (runtime.step + ops * runtime.op)
+            return steps + terms * runtime.other_element * ops / 10  # most ops are on one row
+        if node.op == "triangular_solve":
+            if runtime is XLA:
+                return columns * 1e-6 + terms * 0.2e-9
+            return 5e-6 + terms * 0.1e-9
+        return (5e-6 + terms * 1e-9) * (30 if runtime is XLA else 1)
 
     def _multiplying(self, node: Node) -> float | None:
         """The time for a product or a convolution, or None if the node is neither."""
