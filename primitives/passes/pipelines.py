@@ -139,6 +139,7 @@ _FOR_TENSORFLOW = [
 _KEEP_APART = (broadcast_operands.lengthen_rows, keep_apart.swish, keep_apart.bias)
 _MARK_SUMS = Pass("mark summed operands", summed_operands.mark_summed_operands)
 _FOR_UINT32 = (division.divide_by_shifting, unsigned_scatter.as_signed)
+_RUN_FORWARDS = Pass("run scans forwards", run_forwards.run_forwards)
 _SPLIT_FOR_LITE = Pass("split complex numbers", complex_pairs.split_all_but_basic_ffts)
 
 PIPELINES = {
@@ -194,7 +195,8 @@ PIPELINES = {
             _FLIP_KERNELS,
             _HOIST,
         ],
-        [Pass("run scans forwards", run_forwards.run_forwards)],
+        [_RUN_FORWARDS],
+        in_rules=[_RUN_FORWARDS],
     ),
 }
 

@@ -1,7 +1,5 @@
 """Changes of type, and the parts of complex numbers."""
 
-import math
-
 import jax.numpy as jnp
 import numpy as np
 import tensorflow as tf
@@ -10,20 +8,10 @@ from jax2tf._base.dtypes import to_tf
 
 from ..emit import Context, Declined, pointwise, pointwise_table, rule
 from ..emit.emulation import is_storage_only, wider
-from ..emit.tensors import as_signed, as_unsigned, like, nan_where, reinterpret, reshaped, shield
+from ..emit.tensors import as_signed, as_unsigned, like, nan_where, reinterpret, shield
 from ..ir import DType
 
 pointwise_table({"real": tf.math.real, "imag": tf.math.imag, "complex": tf.complex})
-
-
-@rule("fused.complex")
-def _join_parts(ctx: Context, real: tf.Tensor, imaginary: tf.Tensor) -> tf.Tensor:
-    """TFLite has no op for this, but a complex number is stored as its two parts."""
-    shape = ctx.out_aval.shape
-    pairs = reshaped(ctx, tf.stack([real, imaginary], -1), [math.prod(shape), 2])
-    # Its converter takes this cast only if it cannot work out the shape.
-    zero = tf.minimum(tf.cast(tf.reduce_any(real > 0), tf.int32), 0)
-    return tf.reshape(tf.bitcast(pairs[zero:], to_tf(ctx.out_aval.dtype)), ctx.shape(shape))
 
 
 @rule("convert_element_type", elementwise=True)

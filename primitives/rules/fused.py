@@ -7,6 +7,8 @@ import jax
 import tensorflow as tf
 from jax import lax
 
+from jax2tf._base.dtypes import to_tf
+
 from ..emit import Context, one_to_one, rule, tf_kernel
 from ..emit.indexing import clamp_starts
 from ..emit.sums import accurate_sum, would_drift
@@ -79,6 +81,16 @@ def _mean(ctx: Context, x: tf.Tensor, *, axes: tuple[int, ...]) -> tf.Tensor:
         return tf.reduce_mean(x, axes, keepdims=True)
     total = reshaped(ctx, accurate_sum(ctx, x, shape, axes), ctx.out_aval.shape)
     return total / float(math.prod(shape[axis] for axis in axes))
+
+
+@rule("fused.complex")
+def _join_parts(ctx: Context, real: tf.Tensor, imaginary: tf.Tensor) -> tf.Tensor:
+    """TFLite has no op for this, but a complex number is stored as its two parts."""
+    shape = ctx.out_aval.shape
+    pairs = reshaped(ctx, tf.stack([real, imaginary], -1), [math.prod(shape), 2])
+    # Its converter takes this cast only if it cannot work out the shape.
+    zero = tf.minimum(tf.cast(tf.reduce_any(real > 0), tf.int32), 0)
+    return tf.reshape(tf.bitcast(pairs[zero:], to_tf(ctx.out_aval.dtype)), ctx.shape(shape))
 
 
 @rule("fused.masked")

@@ -59,6 +59,11 @@ def backwards(x):
     return lax.scan(lambda total, row: (total / 2 + row, total), x[0] * 0, x, reverse=True)
 
 
+def backwards_in_a_rule(x):
+    lower, upper = x[:, 0].at[0].set(0), x[:, 1].at[-1].set(0)
+    return lax.linalg.tridiagonal_solve(lower, x[:, 2] + 9, upper, x)
+
+
 def scatters(x):
     rows, table = (3 * x[:, 0]).astype(int), jnp.ones((3, 4))  # some repeat or are out of range
     return table.at[rows].add(x), table.at[rows].max(x), table.at[rows].mul(x)
@@ -74,7 +79,9 @@ def dilated(x):
     return lax.conv_general_dilated(lines, normal(2, 4, 3), [1], "SAME", rhs_dilation=[2])
 
 
-@pytest.mark.parametrize("fn", [backwards, slow(scatters), slow(random_numbers), slow(dilated)])
+@pytest.mark.parametrize(
+    "fn", [backwards, *map(slow, (backwards_in_a_rule, scatters, random_numbers, dilated))]
+)
 def test_what_tf2onnx_would_get_wrong_or_lacks(tmp_path, fn):
     assert_like_jax(Exported("onnx", tmp_path, fn, [ROWS]), fn, normal(11, 4))
 

@@ -70,7 +70,7 @@ def check(case, backend, jit_compile=False):
 
 
 def _run_as_file(target, fn, args):
-    """The export's own comparison is off, so that a wrong file counts as wrong, not as refused."""
+    """The export accepts any floats, so that the same comparison judges every back end."""
     with tempfile.TemporaryDirectory() as folder:
         options = {"examples": [tuple(args)], "tolerance": np.inf}
         return Exported(target, Path(folder), fn, specs_of(*args), **options)(*args)
@@ -83,7 +83,7 @@ def _outcome(case, options):
         return "not run by JAX", error
     except jax2tf.ConversionError as error:
         return "refused", error
-    except AssertionError as error:
+    except (AssertionError, jax2tf.VerificationError) as error:
         return "wrong", error
     except Exception as error:
         return "crashed", error
