@@ -111,8 +111,8 @@ def _treatment(network: Network, plan: Plan, weight: Weight, quantize: Quantize)
     if weight not in plan.rounded:
         return "kept in float16" if weight in plan.halved else "kept in float32"
     layers = {place: x for place, x in network.layers.items() if x.weight is weight}
-    if any(place in plan.integer for place in layers):
-        return quantize
-    if any(layer in plan.dynamic for layer in layers.values()):
-        return "dynamic"
-    return "int8 weights only"
+    # Of several layers that share the weight, the widest is the one that lost the accuracy.
+    others = [layer for place, layer in layers.items() if place not in plan.integer]
+    if not layers or any(layer not in plan.dynamic for layer in others):
+        return "int8 weights only"
+    return "dynamic" if others else quantize

@@ -50,9 +50,9 @@ def choose(
     plan = activations.plan(max(_GOAL**2 - spent, _GOAL**2 / 2, spent / 4))
     integer = {network.layers[op] for op in plan.integer if op in network.layers}
     unneeded = {w for w in rounded if w.is_small} - {layer.weight for layer in integer}
-    for layer in layers:
-        if layer.weight in noises:
-            noises[layer.weight] += activations.noise_of(layer)
+    for weight in noises:
+        own = (activations.noise_of(layer) for layer in layers if layer.weight is weight)
+        noises[weight] += max(own, default=0.0)
     return dataclasses.replace(plan, rounded=rounded - unneeded), noises
 
 
