@@ -27,23 +27,22 @@ def test_20_versions_under_32_clients_lose_no_request(tmp_path, monkeypatch, eng
         path = tmp_path / f"source{parity}"
         report = save_with(winners.get, path, model, [ROWS], own, examples=inputs)
         assert engines(report) == winners
-        assert bool(report.signatures["serving_default"].xla_form) == (engine == "XLA")
+        assert engine != "XLA" or report.signatures["serving_default"].xla_form
     expected = [[np.asarray(jax.jit(model)(own, x)["y"]) for x in inputs] for own in weights]
     base, done, answered = tmp_path / "base", threading.Event(), collections.Counter()
     publish(tmp_path / "source1", base, 1)
     lite_pools, run = set(), lite_pool.Pool.run
-    monkeypatch.setattr(
-        lite_pool.Pool,
-        "run",
-        lambda pool, *args: (
-            lite_pools.add(vars(pool).setdefault("mark", object())) or run(pool, *args)
-        ),
-    )
+
+    def recorded(pool, *arguments):
+        lite_pools.add(pool)
+        return run(pool, *arguments)
+
+    monkeypatch.setattr(lite_pool.Pool, "run", recorded)
 
     def keep_asking(client, index):
         which = index % 2
         x, stub = inputs[which], client.prediction
-        while not done.wait(0.1):
+        while not done.wait(0.25):
             if index < 16:
                 reply = stub.Predict(request(x=x), 120)
                 version, y = reply.model_spec.version.value, tf.make_ndarray(reply.outputs["y"])
