@@ -134,7 +134,7 @@ class _Threading:
     def _check(self, eqn: core.JaxprEqn, operands: Arrays, state: State) -> tuple[Arrays, State]:
         first = self._table.first_code[id(eqn)]
         if found := error_if(eqn):
-            (index,) = core.jaxpr_as_fun(found.index)(*operands[1:])
+            (index,) = core.jaxpr_as_fun(found.choice)(*operands[1:])
             codes = first + jnp.asarray(index, np.int32) % len(found.messages)
             state = _record(state, operands[0] == 1, codes, {})
             return self.run(found.passing, operands[1:], state)

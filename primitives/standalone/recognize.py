@@ -15,7 +15,7 @@ class ErrorIf(NamedTuple):
     """Both jaxprs take the operands of the `cond`, after the first."""
 
     messages: list[str]
-    index: core.Jaxpr  # gives the position of the message
+    choice: core.Jaxpr  # gives the position of the message
     passing: core.Jaxpr
 
 
@@ -30,6 +30,6 @@ def error_if(eqn: core.JaxprEqn) -> ErrorIf | None:
     for position, call in enumerate(failing.eqns):
         function = called_function(call)
         if function and (messages := equinox.error_messages(function)) is not None:
-            index = failing.replace(eqns=failing.eqns[:position], outvars=call.invars)
-            return ErrorIf(messages, index, passing)
+            choice = failing.replace(eqns=failing.eqns[:position], outvars=call.invars)
+            return ErrorIf(messages, choice, passing)
     return None

@@ -26,7 +26,8 @@ def is_checkify(eqn: core.JaxprEqn) -> bool:
 def checkify_failures(eqn: core.JaxprEqn) -> list[Failure]:
     """The first that holds is the one to raise. A debug check does nothing, and so has none."""
     error = eqn.params["err_tree"].unflatten(range(len(eqn.invars)))
-    types = [jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in eqn.invars]
+    avals: list[Any] = [operand.aval for operand in eqn.invars]
+    types = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals]
     return [
         Failure(number, error._pred[effect], error._code[effect], shown, tree.unflatten)
         for number, tree in sorted(error._metadata.items())
