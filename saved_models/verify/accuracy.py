@@ -13,9 +13,7 @@ from jax2tf._base.types import NamedArrays
 from ..store.records import Case
 from .compare import check_output, differing, distance, is_inexact, magnitudes
 
-# A lower precision ruins an output of labels if it changes more than this share of them.
-_RUINOUS_CHANGES = 0.05
-# It ruins scores if it moves the top of this share of their rows, and not just between near ties.
+# Scores are ruined if the top of this share of their rows moves, and not just between near ties.
 _RUINOUS_REORDERING = 0.25
 # A mask is at least this large, and this many times any other element.
 _LEAST_MASK, _MASK_GAP = 5e3, 30
@@ -27,6 +25,11 @@ class Reduction(NamedTuple):
     argument: str  # as the user wrote it
     advice: str  # what to try if it ruins the model
     ruinous_error: float  # the relative error from which it does
+    ruinous_changes: float = 0.05  # and the share of changed labels
+
+    def for_stand_ins(self) -> Reduction:
+        """Made-up inputs may lose much more than the user's own, which have passed."""
+        return self._replace(ruinous_error=0.5, ruinous_changes=0.5)
 
 
 class Accuracy(NamedTuple):
@@ -105,18 +108,18 @@ class _Damage:
     def changed_share(self) -> float:
         return self.changed / max(self.labels, 1)
 
-    def complaint(self, ruinous_error: float, ruinous_changes: float | None) -> str | None:
+    def complaint(self, reduction: Reduction, accepted_changes: float | None) -> str | None:
         changes = f"{self.changed} of {self.labels}"
         if not self.is_float:
-            if ruinous_changes is None:  # One near tie says nothing, unless it is the only label.
-                allowed = max(_RUINOUS_CHANGES * self.labels, min(1, self.labels - 1))
+            if accepted_changes is None:  # One near tie says nothing, unless it is all.
+                allowed = max(reduction.ruinous_changes * self.labels, min(1, self.labels - 1))
             else:
-                allowed = ruinous_changes * self.labels
+                allowed = accepted_changes * self.labels
             if self.changed > allowed:
                 return f"has {self.changed_share:.0%} of its values changed ({changes})"
         elif math.isinf(self.error):
             return "differs from JAX in where it holds NaN or infinities"
-        elif self.relative_error > ruinous_error:
+        elif self.relative_error > reduction.ruinous_error:
             return f"is off by {self.relative_error:.0%} on average"
         elif self._is_reordered():
             return f"has another largest element in {changes} rows"
@@ -155,7 +158,7 @@ def check_reduced(
     for key, damage in damages.items():
         if damage.is_float and key in accepted:
             continue
-        if complaint := damage.complaint(reduction.ruinous_error, accepted.get(key)):
+        if complaint := damage.complaint(reduction, accepted.get(key)):
             raise VerificationError(
                 f"{reduction.argument} ruins this model: output '{key[1]}' of signature "
                 f"'{key[0]}' {complaint}. {reduction.advice}"

@@ -71,7 +71,7 @@ class Checks:
     def run(self, folder: Path, advice: str, xla_forms: Mapping[str, XlaFormMetadata]) -> Checked:
         """Raises, with `advice`, unless each form of the model in `folder` gives JAX's values."""
         with contextlib.closing(_Trials(folder, self._functions)) as trials:
-            passed = self._check(self.reference, trials, advice)
+            passed = self._check(self.reference, trials, advice, self._reduction)
             for function in self._functions:
                 if function.signature.independent_rows:
                     _refute_independence(function, passed.cases, trials.engine(xla=False))
@@ -95,14 +95,16 @@ class Checks:
         errors = {f.name: _largest_error(f, passed) for f in self._functions}
         return Checked(errors, stored, warmup, [*passed.warnings, *warnings], passed.accuracy)
 
-    def _check(self, reference: Reference, trials: _Trials, advice: str) -> Passed:
-        plain = reference.check(trials.engine(xla=False), advice, self._reduction)
+    def _check(
+        self, reference: Reference, trials: _Trials, advice: str, reduction: Reduction | None
+    ) -> Passed:
+        plain = reference.check(trials.engine(xla=False), advice, reduction)
         if trials.xla_runs is None:
             return plain
         if not trials.xla_runs:
             raise XlaFormError("this TensorFlow cannot run it.")
         try:
-            compiled = reference.check(trials.engine(xla=True), "", self._reduction)
+            compiled = reference.check(trials.engine(xla=True), "", reduction)
         except VerificationError as error:
             raise XlaFormError(str(error)) from error
         return Passed(
@@ -128,7 +130,8 @@ class Checks:
                 )
         try:
             reference = self.reference.on(requests, self._deadline)
-            cases = self._check(reference, trials, advice).cases
+            reduction = self._reduction and self._reduction.for_stand_ins()
+            cases = self._check(reference, trials, advice, reduction).cases
         except (VerificationError, TimeoutError) as error:
             return [], [
                 f"the model has no warm-up requests, and `jax2tf verify` cannot check it. "

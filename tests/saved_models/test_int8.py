@@ -69,6 +69,15 @@ def test_a_ruined_model_is_refused_unless_the_tolerance_allows_it(tmp_path):
     assert report.largest_error > 1
 
 
+def test_made_up_inputs_may_lose_more_than_the_examples(tmp_path):
+    weight = floats(4, 16)
+    fn = lambda x: jnp.sin(40 * (x @ weight))
+    inputs, examples = [tf.TensorSpec([None, 4])], [floats(8, 4) / 100]
+    report = jax2tf.save(tmp_path, fn, inputs, examples=examples, precision="bfloat16")
+    assert report.relative_error < 0.01
+    assert not report.warnings
+
+
 def test_a_tolerance_can_be_stricter(tmp_path):
     with pytest.raises(jax2tf.VerificationError, match="differs from JAX"):
         jax2tf.save(tmp_path, network, [ROWS], PARAMS, precision="int8", tolerance=1e-3)
