@@ -20,19 +20,18 @@ EXTRAS = {
     "checkpoints": ["orbax-checkpoint", "safetensors"],
     "iree": ["iree-base-compiler", "iree-base-runtime"],
     "examples": [
-        *("huggingface_hub", "safetensors", "tokenizers>=1", "scikit-image", "keras>=3", "optax"),
+        *("huggingface_hub", "safetensors", "tokenizers>=1", "scikit-image", "pillow"),
+        *("keras>=3", "optax"),
     ],
 }
 EXTRAS["examples"] += EXTRAS["serve"] + EXTRAS["text"]  # they end by serving their models
 FEATURES = sorted({name for names in EXTRAS.values() for name in names})
-LIBRARIES = [
-    *("flax", "equinox", "dm-haiku", "keras-hub", "jraph"),
-    *("diffrax", "optimistix", "lineax", "numpyro", "mujoco-mjx"),
-]
+LIBRARIES = ["flax", "equinox", "diffrax", "optimistix", "lineax"]
 EXTRAS["bench"] = [*FEATURES, *LIBRARIES, "tf2jax", "fastapi", "matplotlib", "py-cpuinfo"]
 EXTRAS["test"] = [
     *FEATURES,
     *LIBRARIES,
+    *("dm-haiku", "jraph", "numpyro", "mujoco-mjx"),
     *("pytest", "pytest-xdist", "pytest-cov", "hypothesis", "ruff", "mypy", "uv"),
     "import-linter",
     *("psutil", "pyyaml", "check-jsonschema", "kubernetes-validate"),
@@ -64,7 +63,6 @@ setup(
         "absl-py",
         "filelock>=3.30",
         "lazy-loader>=0.4",
-        "tqdm",
     ],
     extras_require=EXTRAS,
     entry_points={"console_scripts": ["jax2tf = jax2tf._cli:main"]},
