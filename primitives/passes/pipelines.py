@@ -195,7 +195,7 @@ PIPELINES = {
             _FLIP_KERNELS,
             _HOIST,
         ],
-        [_RUN_FORWARDS],
+        [Pass("lengthen short rows", only(broadcast_operands.lengthen_rows)), _RUN_FORWARDS],
         in_rules=[_RUN_FORWARDS],
     ),
 }

@@ -63,7 +63,7 @@ def _bitcast(ctx: Context, x: tf.Tensor, *, new_dtype: DType) -> tf.Tensor:
 
 
 # The value of a float32's leading bit, for each exponent field.
-_POWERS = np.float32([2.0 ** (max(field, 1) - 127) for field in range(255)] + [np.inf])
+_POWERS = np.array([2.0 ** (max(field, 1) - 127) for field in range(255)] + [np.inf], np.float32)
 _ONE = 2**23  # the leading bit, as the fraction counts
 
 

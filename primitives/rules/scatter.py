@@ -56,6 +56,7 @@ def _scatter(
     updates = updates.transpose([*batch_axes, *numbers.update_window_dims])
 
     assert ctx.primitive is not None
+    write: Write
     accumulate = _ACCUMULATORS.get(ctx.primitive.name)
     if ctx.primitive.name == "scatter" and update_jaxpr is None:
         distinct = unique_indices or math.prod(windows.batch) == 1

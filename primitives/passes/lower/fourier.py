@@ -87,11 +87,12 @@ def _by_factors(rows: jax.Array, first: int) -> jax.Array:
 def _by_convolution(rows: jax.Array) -> jax.Array:
     """Since 2jk = j*j + k*k - (k - j)**2, the sum over j is a convolution between two chirps."""
     length, dtype = rows.shape[1], _complex_type(rows)
+    xp: Any = np if is_static(length) else jnp
     if is_static(length):
-        size, xp = 1 << (2 * length - 2).bit_length(), np
+        size = 1 << (2 * length - 2).bit_length()
         forward = lambda x: _forward(x, size)
     else:
-        size, xp = _FIXED_FACTOR * (2 * length // _FIXED_FACTOR + 1), jnp
+        size = _FIXED_FACTOR * (2 * length // _FIXED_FACTOR + 1)
         forward = lambda x: _by_factors(x, _FIXED_FACTOR)
     chirp = _chirp(_count(length), length, dtype)
     distance = xp.minimum(_count(size), size - _count(size))

@@ -13,7 +13,7 @@ from jax2tf._base.dtypes import physical_shape, tensor_spec
 from jax2tf._base.errors import ConversionError, import_extra
 from jax2tf._base.sizes import Sizes
 from jax2tf._base.types import PyTree, StrPath, Tensors
-from jax2tf.primitives.ir import Aval, profiles
+from jax2tf.primitives.ir import profiles
 from jax2tf.primitives.program import Program, Weight
 
 from ...capture.signature import Signature
@@ -149,7 +149,7 @@ def _program(function: TracedSignature) -> Program:
     return program
 
 
-def _declare_shape(value: Any, aval: Aval) -> None:
+def _declare_shape(value: Any, aval: Any) -> None:
     """tf2onnx makes up a name for each size that it does not know. JAX knows them all."""
     shape = value.type.tensor_type.shape
     shape.Clear()
