@@ -1,6 +1,7 @@
 """Tracing with sizes left open, where a model may need facts about them that nobody stated."""
 
 import contextlib
+import itertools
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -32,17 +33,34 @@ class OpenSizes(NamedTuple):
 
 
 def trace_open(
-    trace: Trace[TracedModel], sizes: OpenSizes, samples: Samples
+    trace: Trace[TracedModel], sizes: OpenSizes, samples: Samples, uneven: Samples
 ) -> tuple[list[Shape], Observed[TracedModel]]:
     """Traces on symbolic shapes, adding the facts without which the program has no meaning.
 
     Those are that a mask is as long as its tokens, and that a sequence fits its position table.
     When a trace fails, the two sizes that JAX last found unequal suggest one. It is added to the
     shapes or the constraints, so the saved graph refuses the sizes for which it does not hold.
+
+    `samples` are requests that the function must take. `uneven` ones are only known to pass
+    `preprocess`, so the leading sizes that they tell apart stay apart unless it needs them equal.
     """
     named = set(re.findall(r"\w+", str([sizes.specs, sizes.constraints])))
-    sizes, separate = _with_separate_rows(sizes, samples)
-    leading, stated = {BATCH, *separate}, sizes.constraints
+    joined, leading = _with_separate_rows(sizes, samples)
+    apart, more = _with_separate_rows(sizes, lambda: [*samples(), *uneven()])
+    if apart.specs != joined.specs:
+        with contextlib.suppress(Exception):  # the next trace shows an error that is not ours
+            return _trace_with_facts(trace, apart, samples, named, {BATCH, *more})
+    return _trace_with_facts(trace, joined, samples, named, {BATCH, *leading})
+
+
+def _trace_with_facts(
+    trace: Trace[TracedModel],
+    sizes: OpenSizes,
+    samples: Samples,
+    named: set[str],
+    leading: set[str],
+) -> tuple[list[Shape], Observed[TracedModel]]:
+    stated = sizes.constraints
     while True:
         shapes, recorder = symbolic_shapes(*sizes), Recorder()
         variables = _variables(jax.tree.leaves(shapes))
@@ -54,7 +72,10 @@ def trace_open(
             pair = recorder.last_unequal
             # A batch size that meets another axis is more likely a slip than a fact.
             barred = set() if _is_seen_equal(pair, shapes, samples) else leading
-            meanings = _meanings(pair, variables - named - leading, barred)
+            meanings = itertools.chain(
+                _meanings(pair, variables - named - leading, barred),
+                _meanings(pair, leading - named - barred - {BATCH}, barred),
+            )
             if specs := _made_equal(shapes, pair, meanings):
                 # The bounds so far may name the variable that is gone, so they are found again.
                 sizes = sizes._replace(specs=specs, constraints=stated)

@@ -11,7 +11,7 @@ import tensorflow as tf
 from jax2tf._base.errors import ConversionError
 from jax2tf._base.graphs.effects import PYTHON_CALLS, Kind, Summary, kind
 from jax2tf._base.graphs.walk import walk
-from jax2tf._base.types import PyTree, Tensors
+from jax2tf._base.types import NamedArrays, PyTree, Shape, Tensors
 
 from .clients import composites
 from .object_graph import ObjectGraph
@@ -74,6 +74,11 @@ class Stage:
                 return self(list(map(tf.constant, arrays)))
         except tf.errors.OpError:
             return None
+
+    def result_shapes(self, requests: Iterable[NamedArrays]) -> list[list[Shape]]:
+        """The shapes of the results, for each request that the graph accepts."""
+        results = (self.attempt(request.values()) for request in requests)
+        return [[tuple(x.shape) for x in tensors] for tensors in results if tensors is not None]
 
     def _spec(self, leaf: object) -> tf.TensorSpec:
         if isinstance(leaf, tf.RaggedTensor | tf.SparseTensor):

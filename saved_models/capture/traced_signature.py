@@ -148,7 +148,9 @@ class TracedSignature:
             constraints = constraints or declared
         self._dtypes = list(map(_jax_dtype, self._names, specs))
         sizes = OpenSizes(self._names, [s.shape for s in specs], texts, as_texts(constraints))
-        shapes, observed = trace_open(self._trace_on, sizes, lambda: self._sample_shapes)
+        shapes, observed = trace_open(
+            self._trace_on, sizes, lambda: self._sample_shapes, lambda: self._uneven_shapes
+        )
         self.avals = list(map(jax.ShapeDtypeStruct, shapes, self._dtypes))
         return observed
 
@@ -161,8 +163,11 @@ class TracedSignature:
         if not self.preprocess:
             return [[x.shape for x in request.values()] for request in self.examples or ()]
         requests = self.examples or map(self.made_up.usual, range(len(USUAL_SIZES)))
-        results = (self.preprocess.attempt(request.values()) for request in requests)
-        return [[tuple(x.shape) for x in tensors] for tensors in results if tensors is not None]
+        return self.preprocess.result_shapes(requests)
+
+    @functools.cached_property
+    def _uneven_shapes(self) -> list[list[Shape]]:
+        return self.preprocess.result_shapes(self.made_up.uneven()) if self.preprocess else []
 
     def _trace_on(self, shapes: Sequence[Shape], model: PureModel | None = None) -> TracedModel:
         avals = map(jax.ShapeDtypeStruct, shapes, self._dtypes)

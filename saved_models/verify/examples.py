@@ -1,5 +1,7 @@
 """The requests that a model is verified on: the user's own, or made-up ones of several sizes."""
 
+import bisect
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 
@@ -13,7 +15,7 @@ from jax2tf._base.types import NamedArrays
 from jax2tf._convert.open_sizes import SizeSearch
 
 from ..capture.clients.composites import holds_composite
-from ..capture.clients.made_up import RANGES, USUAL_SIZES
+from ..capture.clients.made_up import RANGES, USUAL_SIZES, Extent
 from ..capture.traced_signature import TracedSignature
 
 
@@ -164,8 +166,43 @@ def stand_ins(function: TracedSignature, examples: Sequence[NamedArrays]) -> lis
     for index, example in enumerate(distinct):
         candidates = [function.made_up.like(example, variety) for variety in (min(index, 1), 0)]
         candidates.append({name: _blank(array) for name, array in candidates[0].items()})
-        found += itertools.islice((r for r in candidates if is_accepted(function, r)), 1)
+        accepted = next((r for r in candidates if is_accepted(function, r)), None)
+        if function.preprocess:
+            wanted = sizes_of(function, example)
+            if wanted and (accepted is None or sizes_of(function, accepted) != wanted):
+                accepted = _as_long_as(function, example, wanted, min(index, 1)) or accepted
+        if accepted is not None:
+            found.append(accepted)
     return found
+
+
+def _as_long_as(
+    function: TracedSignature, example: NamedArrays, wanted: dict[str, int], variety: int
+) -> NamedArrays | None:
+    """A made-up request whose texts and rows are so long that `preprocess` gives `wanted` sizes."""
+    extents = function.made_up.extents
+    lengths = dict.fromkeys(extents, 1)
+    limit = 2 * max(wanted.values()) + 1  # a word and its separator
+
+    def request(group: Sequence[Extent], length: int) -> NamedArrays:
+        return function.made_up.like(example, variety, lengths | dict.fromkeys(group, length))
+
+    def is_enough(group: Sequence[Extent], length: int) -> bool:
+        sizes = sizes_of(function, request(group, length))
+        if sizes is None or sizes == wanted:
+            return True
+        return any(sizes[name] > size for name, size in wanted.items())
+
+    # First all together, since ids and their weights must keep one length.
+    for group in [extents, *([extent] for extent in extents)] if extents else []:
+        options = range(lengths[group[0]], limit + 1)
+        if not is_enough(group, limit):
+            continue
+        index = bisect.bisect_left(options, True, key=functools.partial(is_enough, group))
+        if sizes_of(function, found := request(group, options[index])) == wanted:
+            return found
+        lengths |= dict.fromkeys(group, options[max(index - 1, 0)])
+    return None
 
 
 def _blank(array: np.ndarray) -> np.ndarray:

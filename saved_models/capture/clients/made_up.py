@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
+import jax
 import numpy as np
 import tensorflow as tf
 
@@ -44,6 +45,16 @@ _STYLES = (
 )
 
 
+class Extent(NamedTuple):
+    """A length that a client chooses: that of a text, or of the rows of an input or a feature."""
+
+    content: Content
+    is_text: bool
+
+
+type Lengths = Mapping[Extent, int]
+
+
 class MadeUp:
     """Makes up requests for a signature with these `arguments`, and these `inputs` by name."""
 
@@ -61,12 +72,42 @@ class MadeUp:
         self._contents = dict(zip(inputs, held))
         self._has_styles = any(c.features for c in held) or any(map(is_composite, self._wholes))
 
-    def usual(self, variety: int) -> NamedArrays:
+    @property
+    def extents(self) -> list[Extent]:
+        found = [
+            self._rows_of(whole)
+            for whole in self._wholes
+            if is_composite(whole) or not self._inputs[whole].shape[1:].is_fully_defined()
+        ]
+        for name, spec in self._inputs.items():
+            if spec.dtype == tf.string:
+                found += _extents_within(self._contents[name])
+        return found
+
+    def _rows_of(self, whole: str | Composite) -> Extent:
+        return Extent(self._contents[jax.tree.leaves(whole)[0]], is_text=False)
+
+    def uneven(self) -> Iterator[NamedArrays]:
+        """Requests with one batch size, whose other lengths differ as far as `preprocess` allows.
+
+        In the usual ones, a text has one word and all inputs have rows of one length.
+        """
+        lengths = {extent: 4 + 2 * number for number, extent in enumerate(self.extents)}
+        if self._preprocess and lengths:
+            request = self.usual(1, lengths)
+            if self._preprocess.attempt(request.values()) is not None:
+                yield request
+            else:
+                yield from (self.usual(1, {extent: 6}) for extent in lengths)
+
+    def usual(self, variety: int, lengths: Lengths | None = None) -> NamedArrays:
         """A request that has `USUAL_SIZES[variety]` wherever the specs leave a size open."""
-        leading, other = USUAL_SIZES[variety]
+        leading, usual = USUAL_SIZES[variety]
         shapes: list[list[int]] = []
         dense_shapes = {}
         for whole in self._wholes:
+            chosen = (lengths or {}).get(self._rows_of(whole))
+            other = chosen or usual
             if not is_composite(whole):
                 shapes.append(_filled(self._inputs[whole].shape, leading, other))
             elif whole.is_ragged:
@@ -74,24 +115,34 @@ class MadeUp:
             else:
                 sizes = _filled(whole.spec.shape, leading, other)
                 count = sizes[0] * min(_ROW_LENGTH, math.prod(sizes[1:]))
+                count = min(chosen or count, math.prod(sizes))
                 shapes += [[count, len(sizes)], [count], [len(sizes)]]
                 dense_shapes[whole.components[2]] = np.array(sizes, np.int64)
-        return self.of_shapes(shapes, variety, dense_shapes)
+        return self.of_shapes(shapes, variety, dense_shapes, lengths)
 
-    def like(self, request: NamedArrays, variety: int) -> NamedArrays:
+    def like(
+        self, request: NamedArrays, variety: int, lengths: Lengths | None = None
+    ) -> NamedArrays:
         """A request with the shapes of this one."""
-        return self.of_shapes([array.shape for array in request.values()], variety, request)
+        shapes = [array.shape for array in request.values()]
+        return self.of_shapes(shapes, variety, request, lengths)
 
-    def of_shapes(self, shapes: Shapes, variety: int, dense_shapes: NamedArrays) -> NamedArrays:
+    def of_shapes(
+        self,
+        shapes: Shapes,
+        variety: int,
+        dense_shapes: NamedArrays,
+        lengths: Lengths | None = None,
+    ) -> NamedArrays:
         """`dense_shapes` has that component of each sparse input."""
         for style in _STYLES:
-            request = self._request(shapes, _Values(variety, style), dense_shapes)
+            request = self._request(shapes, _Values(variety, style, lengths or {}), dense_shapes)
             if not (self._has_styles and self._preprocess):
                 return request
             if self._preprocess.attempt(request.values()) is not None:
                 return request
         # What `preprocess` says about the plainest one is of most use to its author.
-        return self._request(shapes, _Values(variety, _STYLES[0]), dense_shapes)
+        return self._request(shapes, _Values(variety, _STYLES[0], lengths or {}), dense_shapes)
 
     def _request(self, shapes: Shapes, values: _Values, dense_shapes: NamedArrays) -> NamedArrays:
         request = {
@@ -101,12 +152,23 @@ class MadeUp:
         is_even = values.style.length is not None
         for whole in filter(is_composite, self._wholes):
             if whole.is_ragged:
-                request.update(_row_splits(whole, request, is_even))
+                longest = values.lengths.get(self._rows_of(whole))
+                request.update(_row_splits(whole, request, is_even, longest))
             else:
                 indices, _, name = whole.components
                 request[name] = dense_shapes[name]
                 request[indices] = _indices(len(request[indices]), request[name], is_even)
         return request
+
+
+def _extents_within(content: Content) -> Iterator[Extent]:
+    if not (content.features or content.is_image):
+        yield Extent(content, is_text=True)
+    for feature in content.features.values():
+        if feature.is_list or None in feature.shape:
+            yield Extent(feature.content, is_text=False)
+        if feature.dtype == tf.string:
+            yield from _extents_within(feature.content)
 
 
 def _filled(shape: tf.TensorShape, leading: int, other: int) -> list[int]:
@@ -121,14 +183,18 @@ def _ragged_shapes(spec: tf.RaggedTensorSpec, leading: int, other: int) -> list[
 
 
 def _row_splits(
-    names: Composite, request: NamedArrays, is_even: bool
+    names: Composite, request: NamedArrays, is_even: bool, longest: int | None
 ) -> Iterator[tuple[str, np.ndarray]]:
     """They follow from the shapes alone, so that ids and their weights have the same rows."""
     values, *levels = names.components
     counts = [*(len(request[name]) - 1 for name in levels), len(request[values])]
     for level, (name, rows, end) in enumerate(zip(levels, counts, counts[1:])):
         splits = np.arange(rows + 1) * end // max(rows, 1)
-        if not is_even and names.spec.shape[level + 1] is None and end >= 2 * rows:
+        is_open = names.spec.shape[level + 1] is None
+        if is_open and longest is not None and level == len(levels) - 1 and rows > 1:
+            first = np.clip(longest, math.ceil(end / rows), end)
+            splits[1:] = first + np.arange(rows) * (end - first) // (rows - 1)
+        elif is_open and not is_even and end >= 2 * rows:
             splits[1:-1:2] -= 1
         yield name, splits.astype(request[name].dtype)
 
@@ -154,6 +220,7 @@ class _Values:
 
     variety: int
     style: _Style
+    lengths: Lengths
 
     def __post_init__(self) -> None:
         self._rng = np.random.default_rng(self.variety)
@@ -162,12 +229,18 @@ class _Values:
         if dtype != tf.string:
             return self._numbers(shape, dtype)
         if not (content.features or content.is_image):
-            # Digits are numbers to a parser, and words to a tokenizer.
-            return np.asarray(self._rng.integers(1, 10, shape)).astype("S").astype(object)
+            return self._texts(shape, content)
         strings = np.empty(shape, object)
         for number, index in enumerate(np.ndindex(*shape)):
             strings[index] = self._record(content, number) if content.features else self._image()
         return strings
+
+    def _texts(self, shape: Sequence[int], content: Content) -> np.ndarray:
+        """Digits are numbers to a parser, and words to a tokenizer."""
+        length = self.lengths.get(Extent(content, is_text=True), 1)
+        digits = np.asarray(self._rng.integers(1, 10, shape)).astype("S")
+        texts = [((digit + content.separator) * length)[:length] for digit in digits.flat]
+        return np.array(texts, object).reshape(shape)
 
     def _numbers(self, shape: Sequence[int], dtype: tf.DType) -> np.ndarray:
         """Integers are small, to suit indices and masks."""
@@ -193,8 +266,9 @@ class _Values:
     def _record(self, content: Content, number: int) -> bytes:
         """Without feature lists, a SequenceExample is an Example, byte for byte."""
         record = tf.train.SequenceExample()
-        length = self.style.length or 2 + number % 3
+        usual = self.style.length or 2 + number % 3
         for feature in content.features.values():
+            length = self.lengths.get(Extent(feature.content, is_text=False), usual)
             # Every third record relies on the defaults, which need not be what a reader expects.
             is_plain = not (feature.content.features or feature.content.is_image)
             if feature.has_default and None not in feature.shape and is_plain and number % 3 == 2:

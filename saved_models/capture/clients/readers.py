@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
 from jax2tf._base.graphs.walk import bodies
@@ -45,6 +46,7 @@ class Content:
     """What the strings of one input or feature hold: an image, a record, or else any text."""
 
     is_image: bool = False
+    separator: bytes = b" "  # between the words of a text
     features: dict[tuple[str, bool], Feature] = dataclasses.field(default_factory=dict)
 
 
@@ -79,6 +81,9 @@ def _follow(graph: tf.Graph, inputs: Sequence[set[Content]]) -> list[set[Content
         operands = held_by(op.inputs)
         if not any(operands):
             continue
+        if op.type == "StringSplitV2" and (separator := tf.get_static_value(op.inputs[1])):
+            for content in operands[0]:
+                content.separator = np.asarray(separator).item()
         if op.type in _IMAGE_DECODERS:
             for content in operands[0]:
                 content.is_image = True
