@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Protocol
 import jax
 from jax._src import core, dispatch, util
 from jax._src.export.shape_poly import _DimExpr
+from jax._src.lax import slicing
 
 
 def forget_traces() -> None:
@@ -54,6 +55,8 @@ _OPERATORS: dict[str, tuple[Callable[..., Question], bool]] = {
     "__bool__": (lambda a: Question(a, True), True),
 }
 _patching = threading.RLock()
+# Each comparison in these must hold, or there is no such slice.
+_SLICE_RULES = (slicing._slice_shape_rule.__code__, slicing._dynamic_slice_shape_rule.__code__)
 
 
 @contextlib.contextmanager
@@ -66,8 +69,15 @@ def observing_sizes(observer: Observer) -> Iterator[None]:
         return not module.startswith(("jax.", "jax2tf.")) and threading.get_ident() == thread
 
     def compare(name: str, original: Any, size: Any, *other: Any) -> bool:
-        result = original(size, *other) if original else True
         caller = sys._getframe(1)
+        try:
+            result = original(size, *other) if original else True
+        except jax.errors.InconclusiveDimensionOperation:
+            is_limit = name == "__le__" and caller.f_code in _SLICE_RULES
+            if is_limit and threading.get_ident() == thread:
+                # `table[:size]` fails on these same two.
+                observer.last_unequal = (core.min_dim(size, *other), size)
+            raise
         if not is_observed(caller):
             if name == "__eq__" and not result and threading.get_ident() == thread:
                 if isinstance(other[0], int):

@@ -44,6 +44,17 @@ def test_another_axis_is_a_leading_size_only_if_the_examples_agree():
         shapes(fn, [MATRIX, VECTOR])
 
 
+@pytest.mark.parametrize("cut", [jax.lax.slice_in_dim, jax.lax.dynamic_slice_in_dim])
+def test_a_length_is_limited_to_the_table_that_lax_slices(cut):
+    def fn(x):
+        return x.sum(1) + cut(np.ones(16, np.float32), 0, x.shape[1] + 2).sum()
+
+    function = TracedSignature("f", jax2tf.Signature(fn, [MATRIX]))
+    function.operands([tf.ones([1, 14])])
+    with pytest.raises(tf.errors.InvalidArgumentError, match="<= 16"):
+        function.operands([tf.ones([1, 15])])
+
+
 def prefixed(x):
     return jnp.pad(x, ((0, 0), (16, 0)))
 
