@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import re
 import shutil
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -315,7 +316,7 @@ class _Export:
                 )
                 for f in self._functions
             },
-            warnings=[*written.warnings, *checked.warnings],
+            warnings=list(map(_without_folders, [*written.warnings, *checked.warnings])),
             choices=list(decision.choices),
             lite_digest=decision.lite_digest,
             relative_error=checked.accuracy.relative_error,
@@ -323,6 +324,11 @@ class _Export:
         )
         write_metadata(path, metadata)
         user_files.write_checksums(path)
+
+
+def _without_folders(warning: str) -> str:
+    """A warning may quote an error, whose source lines would show clients the author's folders."""
+    return re.sub(r"(?<= at )/.*?/(?=[^/]+:\d)", "", warning)
 
 
 def _what_it_holds(backend: str, written: Written) -> str:

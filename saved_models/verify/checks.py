@@ -106,7 +106,10 @@ class Checks:
         try:
             compiled = reference.check(trials.engine(xla=True), "", reduction)
         except VerificationError as error:
-            raise XlaFormError(str(error)) from error
+            problem = str(error)
+            if self._private and reference is self.reference:  # the model will store this text
+                problem = 'it differs from JAX on your examples. backend="xla" shows where.'
+            raise XlaFormError(problem) from error
         return Passed(
             list(map(_passed_by_both, plain.cases, compiled.cases)),
             list(map(max, plain.errors, compiled.errors)),

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from jax import lax
+from jax.experimental import checkify
 
 import jax2tf
 from jax2tf.saved_models.store.records import WARMUP_FILE, example_inputs
@@ -73,6 +74,16 @@ def test_the_authors_folders_stay_out_of_the_model(tmp_path):
     }
     jax2tf.save(tmp_path, signatures, [ROWS])
     assert holds(tmp_path, b"at test_privacy.py:")
+    assert not holds(tmp_path, bytes(Path(__file__).parent))
+
+
+def test_they_stay_out_of_a_warning_that_quotes_an_error(tmp_path):
+    def fn(x):
+        checkify.check((x == 77).all(), "it must be 77")
+        return x
+
+    (warning,) = jax2tf.save(tmp_path, fn, [ROWS], examples=[0 * X + 77], backend="tf").warnings
+    assert "the check at test_privacy.py:" in warning
     assert not holds(tmp_path, bytes(Path(__file__).parent))
 
 

@@ -184,8 +184,11 @@ def test_a_form_that_cannot_be_lowered_is_left_out(tmp_path, monkeypatch):
 def test_a_form_that_gives_wrong_values_is_left_out(tmp_path, monkeypatch):
     call = xla_form.Module.call
     monkeypatch.setattr(xla_form.Module, "call", lambda *args: [y + 1 for y in call(*args)])
-    report = jax2tf.save(tmp_path, drift, [tf.TensorSpec([1, 4])], PARAMS)
-    assert "has no XLA form" in str(report)
+    x = floats(1, 4)
+    report = jax2tf.save(tmp_path, drift, [tf.TensorSpec([1, 4])], PARAMS, examples=[x])
+    (warning,) = report.warnings
+    assert "has no XLA form" in warning
+    assert not any(map(str.isdigit, warning))  # JAX's answer to an example is private
     assert_same(tf.saved_model.load(tmp_path)(floats(1, 4)), want(floats(1, 4)))
 
 
