@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -75,8 +76,8 @@ def read_npz(path: Path) -> dict[str, np.ndarray] | list[np.ndarray]:
 def _member(file: np.lib.npyio.NpzFile, name: str, path: Path) -> np.ndarray:
     try:
         array = file[name]
-    except ValueError as error:
-        if "allow_pickle" not in str(error):
+    except ValueError:
+        if not _stored_dtype(path, name).hasobject:
             raise
         raise ModelError(
             f"'{name}' in {path} holds Python objects, and unpickling them could run any code. "
@@ -90,3 +91,11 @@ def _member(file: np.lib.npyio.NpzFile, name: str, path: Path) -> np.ndarray:
             "as bfloat16. Save it as float32, or use safetensors."
         )
     return array.astype(array.dtype.newbyteorder("="), copy=False)
+
+
+def _stored_dtype(path: Path, name: str) -> np.dtype:
+    npy = np.lib.format
+    with zipfile.ZipFile(path) as archive, archive.open(f"{name}.npy") as stream:
+        is_first_version = npy.read_magic(stream) == (1, 0)
+        read = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
+        return read(stream)[2]
