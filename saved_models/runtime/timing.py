@@ -9,8 +9,9 @@ import numpy as np
 from jax2tf._base.errors import ModelError, ShapeError
 from jax2tf._base.types import NamedArrays, StrPath
 
-from ..store.folder import DRY_RUN_PREFIX, local_path
+from ..store.folder import DRY_RUN_PREFIX, brief, local_path
 from ..store.records import sample_inputs
+from .engine import EngineError
 from .served import ServedEngine, with_lite
 from .session import SessionEngine
 
@@ -62,7 +63,15 @@ def time_model(
             resized = {
                 k: np.resize(inputs[k], (rows, *inputs[k].shape[1:])) for k in batched if rows
             }
-            yield _timing(engine, name, inputs | resized, seconds)
+            try:
+                yield _timing(engine, name, inputs | resized, seconds)
+            except EngineError as error:
+                if not rows:
+                    raise
+                raise ShapeError(
+                    f"{name} fails when {batched} each get {rows} rows, as a ragged or sparse "
+                    f"input would. Leave --batch_size out. The cause: {brief(error)}"
+                ) from error
 
 
 def in_turns(calls: Mapping[str, Callable[[], object]]) -> dict[str, float]:

@@ -6,9 +6,11 @@ import re
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
+import tensorflow as tf
+from google.protobuf import message, unknown_fields
 
 from jax2tf._base.types import NamedArrays
 
@@ -26,10 +28,19 @@ _MAX_BODY_LENGTH = 400
 class Request(NamedTuple):
     signature: str
     inputs: NamedArrays
+    method: str = "predict"
+
+    @classmethod
+    def of(cls, signature: str, inputs: NamedArrays, method: str) -> Self:
+        """A call of the signature's own method, if JSON can write its records, or else Predict."""
+        is_own = method != "predict" and _examples(inputs) is not None
+        return cls(signature, inputs, method if is_own else "predict")
 
     def body(self) -> str:
         """The request in the JSON of the REST API."""
         head = {} if self.signature == DEFAULT_SIGNATURE else {"signature_name": self.signature}
+        if self.method != "predict":
+            return json.dumps({**head, "examples": _examples(self.inputs)})
         return json.dumps({**head, "inputs": {name: _json(x) for name, x in self.inputs.items()}})
 
 
@@ -92,11 +103,33 @@ def _mount(source: Path, target: str) -> str:
 
 def _curl(folder: Path, name: str, request: Request) -> str:
     """A short request is in the line itself, and a long one is piped in."""
-    url = f"http://localhost:{_REST_PORT}/v1/models/{name}:predict"
+    url = f"http://localhost:{_REST_PORT}/v1/models/{name}:{request.method}"
     is_small = sum(array.size for array in request.inputs.values()) < _MAX_BODY_LENGTH
     if is_small and len(body := request.body()) <= _MAX_BODY_LENGTH:
         return shlex.join(["curl", "-d", body, url])
     return f"jax2tf inspect {shlex.quote(str(folder))} --request | curl -d @- {url}"
+
+
+def _examples(inputs: NamedArrays) -> list[dict[str, Any]] | None:
+    """The features of each record. A SequenceExample's feature lists have no JSON."""
+    records, *others = inputs.values()
+    if others or not records.dtype.hasobject:
+        return None
+    try:
+        examples = list(map(tf.train.Example.FromString, records.flat))
+    except message.DecodeError:  # a model from elsewhere does not say which features it reads
+        return [{}]
+    if any(map(len, map(unknown_fields.UnknownFieldSet, examples))):
+        return None
+    return [
+        {key: _values(feature) for key, feature in sorted(example.features.feature.items())}
+        for example in examples
+    ]
+
+
+def _values(feature: tf.train.Feature) -> list[Any]:
+    kind = feature.WhichOneof("kind")
+    return _json(np.array(getattr(feature, kind).value if kind else [], object))
 
 
 def _json(array: np.ndarray) -> Any:

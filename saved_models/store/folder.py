@@ -17,6 +17,11 @@ from .metadata import read_metadata
 from .op_libraries import op_names, provide_ops
 
 GRAPH_FILES = ("saved_model.pb", "saved_model.pbtxt")
+METHOD_NAMES = {
+    "predict": tf.saved_model.PREDICT_METHOD_NAME,
+    "classify": tf.saved_model.CLASSIFY_METHOD_NAME,
+    "regress": tf.saved_model.REGRESS_METHOD_NAME,
+}
 DEFAULT_SIGNATURE = tf.saved_model.DEFAULT_SERVING_SIGNATURE_DEF_KEY
 # A signature's twin for warm-up. It changes no state, and compiles the sizes that are padded to.
 DRY_RUN_PREFIX = "dry_run/"

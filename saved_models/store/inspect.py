@@ -15,7 +15,7 @@ from jax2tf._base.types import StrPath
 from . import row_facts
 from .commands import BATCHING_FLAGS, XLA_FLAG, Request, commands
 from .engines import Choice
-from .folder import DEFAULT_SIGNATURE, DRY_RUN_PREFIX, check_folder, local_path
+from .folder import DEFAULT_SIGNATURE, DRY_RUN_PREFIX, METHOD_NAMES, check_folder, local_path
 from .metadata import Metadata, XlaFormMetadata, read_metadata
 from .op_libraries import KNOWN_LIBRARIES, NOT_IN_TF_SERVING, listed, op_names
 from .records import BATCHING_FILE, sample_inputs
@@ -35,6 +35,7 @@ class SignatureReport:
     why_not_batched: str | None = None
     xla_form: XlaFormMetadata | None = None
     choices: Sequence[Choice] = ()  # what backend="fastest" measured and chose for each shape
+    method: str = "predict"  # or "classify" or "regress", which answer Predict too
 
 
 @dataclasses.dataclass(frozen=True)
@@ -135,8 +136,9 @@ class Report:
         lines = [f"SavedModel {self.path}", *fact_lines(facts)]
         for name, signature in self.signatures.items():
             state = " (each call changes its state)" if signature.stateful else ""
+            method = "" if signature.method == "predict" else f", for {signature.method.title()}"
             lines += [
-                f"Signature {name}{state}",
+                f"Signature {name}{method}{state}",
                 *tensor_lines(signature.inputs, signature.outputs),
             ]
             if signature.xla_form:
@@ -238,6 +240,7 @@ def _signatures(
     graph: tf.compat.v1.MetaGraphDef, metadata: Metadata
 ) -> Iterator[tuple[str, SignatureReport]]:
     known, reasons = metadata.signatures, row_facts.read(graph)
+    methods = {full_name: method for method, full_name in METHOD_NAMES.items()}
     for name, definition in sorted(graph.signature_def.items()):
         if name.startswith(("__", DRY_RUN_PREFIX)) and name not in known:
             continue
@@ -247,7 +250,8 @@ def _signatures(
         if facts := known.get(name):
             report = dataclasses.replace(report, stateful=facts.stateful, xla_form=facts.xla_form)
         choices = [choice for choice in metadata.choices if choice.signature == name]
-        yield name, dataclasses.replace(report, choices=choices)
+        method = methods.get(definition.method_name, "predict")
+        yield name, dataclasses.replace(report, choices=choices, method=method)
 
 
 def _xla_form_lines(form: XlaFormMetadata) -> list[str]:
@@ -306,7 +310,8 @@ def _request(folder: Path, signatures: Mapping[str, SignatureReport]) -> Request
     if name is None or not signatures[name].inputs or _rest_warnings({name: signatures[name]}):
         return None
     requests = sample_inputs(folder, name, signatures[name].inputs)
-    return Request(name, min(requests, key=lambda inputs: sum(x.size for x in inputs.values())))
+    smallest = min(requests, key=lambda inputs: sum(x.size for x in inputs.values()))
+    return Request.of(name, smallest, signatures[name].method)
 
 
 def accuracy_facts(relative_error: float | None, changed_labels: float | None) -> dict[str, str]:

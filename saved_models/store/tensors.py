@@ -36,6 +36,14 @@ class Tensor:
         pairs = zip(shape, self.shape)
         return len(shape) == len(self.shape) and all(want in (None, got) for got, want in pairs)
 
+    def with_hidden_axes(self, array: np.ndarray) -> np.ndarray:
+        """JSON's `[]` does not show the axes after an empty one, so they are this type's."""
+        hidden = (self.shape or ())[array.ndim :]
+        fixed = [size for size in hidden if size is not None]
+        if array.size or len(fixed) < len(hidden):
+            return array
+        return array.reshape(*array.shape, *fixed)
+
     def ones(self) -> np.ndarray:
         """An array of this type, with 1 for each open size. It is a view, and takes no memory."""
         one = np.array(

@@ -8,13 +8,10 @@ import tensorflow as tf
 from jax2tf._base.errors import ModelError
 from jax2tf._base.types import PyTree
 
+from ...store.folder import METHOD_NAMES
+
 type Method = Literal["predict", "classify", "regress"]
 
-METHOD_NAMES = {
-    "predict": tf.saved_model.PREDICT_METHOD_NAME,
-    "classify": tf.saved_model.CLASSIFY_METHOD_NAME,
-    "regress": tf.saved_model.REGRESS_METHOD_NAME,
-}
 _RECORDS = tf.TensorSpec([None], tf.string, "inputs")
 _OUTPUTS = {
     "classify": {"classes": tf.string, "scores": tf.float32},

@@ -20,11 +20,16 @@ from jax2tf.primitives.ir import profiles
 from jax2tf.primitives.program import Weight
 
 from ...capture.clients import composites
-from ...capture.clients.methods import METHOD_NAMES
 from ...capture.signature import layout
 from ...capture.traced_signature import TracedSignature
 from ...store import row_facts
-from ...store.folder import DEFAULT_SIGNATURE, DRY_RUN_PREFIX, GRAPH_FILES, check_folder
+from ...store.folder import (
+    DEFAULT_SIGNATURE,
+    DRY_RUN_PREFIX,
+    GRAPH_FILES,
+    METHOD_NAMES,
+    check_folder,
+)
 from ...store.metadata import XlaFormMetadata
 from .body import Body
 from .probe import XlaProbe

@@ -148,6 +148,7 @@ async def _predict(servable: Servable, text: bytes, ticket: Ticket) -> bytes:
     endpoint.outputs_to_predict()
     inputs, in_rows = json_tensors.decode(body, endpoint.numpy_dtypes), body.in_rows
     del body
+    inputs = {name: endpoint.inputs[name].with_hidden_axes(x) for name, x in inputs.items()}
     # "0," in the text can be eight bytes in an array.
     ticket.hold(max(sum(array.nbytes for array in inputs.values()) - len(text), 0))
 

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 import jax2tf
 from jax2tf.saved_models.capture.traced_signature import TracedSignature
+from jax2tf.saved_models.runtime.timing import time_model
 from jax2tf.saved_models.store.records import WARMUP_FILE
 from jax2tf.saved_models.verify import examples
 from jax2tf.saved_models.verify.replay import verify
@@ -69,6 +70,11 @@ def test_the_model_is_verified_warmed_up_and_never_batched(report):
     assert "rows_row_splits: int64[None]" in str(report)
 
 
+def test_a_benchmark_says_that_it_cannot_set_their_batch_size(report):
+    with pytest.raises(jax2tf.ShapeError, match="Leave --batch_size out"):
+        list(time_model(report.path, "serving_default", [3], 0))
+
+
 def test_a_server_takes_and_returns_components(client, report):
     want = {"output_0_values": [2, 4, 6, 8], "output_0_row_splits": [0, 3, 4]}
     assert client.post({"inputs": ROWS}) == (200, {"outputs": want})
@@ -82,6 +88,9 @@ def test_a_server_takes_and_returns_components(client, report):
     nothing = {"bag_indices": np.zeros((0, 2), np.int64), "bag_values": []}
     reply = client.predict(signature="sparse", **nothing, bag_dense_shape=np.int64([2, 3]))
     assert reply["total"].tolist() == [0, 0]
+    nothing = {"bag_indices": [], "bag_values": [], "bag_dense_shape": [2, 3]}
+    status, reply = client.post({"signature_name": "sparse", "inputs": nothing})
+    assert (status, reply["outputs"]["total"]) == (200, [0, 0])
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Serialized tf.train.Examples as inputs, and the signatures for Classify and Regress."""
 
 import json
+import shlex
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 import jax2tf
 from jax2tf.saved_models.capture.traced_signature import TracedSignature
+from jax2tf.saved_models.store.commands import Request
 from jax2tf.saved_models.verify import examples
 from tests.support.saving import assert_same
 from tests.support.serving import serving
@@ -122,6 +124,21 @@ def test_records_need_no_examples_and_answer_every_method(tmp_path):
             body = json.dumps({"signature_name": method, "examples": [{"x": [1.0, 1.0]}]})
             status, reply = client.http(f"/v1/models/m:{method}", body)
             assert (status, json.loads(reply)) == (200, {"results": [result]})
+
+
+def test_the_report_calls_a_signature_by_its_method(tmp_path):
+    signature = jax2tf.Signature(lambda x: x.sum(1), preprocess=parse, method="regress")
+    options = {"examples": [([RECORD.SerializeToString()],)], "store_examples": True}
+    report = jax2tf.save(tmp_path, signature, version=1, backend="tf", **options)
+    assert "Signature serving_default, for Regress" in str(report)
+    _, _, body, url = shlex.split(report.commands["curl"])
+    assert url.endswith(":regress") and body == '{"examples": [{"x": [1.0, 2.0]}]}'
+
+
+def test_feature_lists_are_sent_to_predict():
+    record = tf.train.SequenceExample(feature_lists={"feature_list": {"steps": {}}})
+    inputs = {"inputs": np.array([record.SerializeToString()], object)}
+    assert Request.of("f", inputs, "classify").method == "predict"
 
 
 @pytest.mark.parametrize(
