@@ -119,8 +119,8 @@ def test_a_model_cannot_name_a_module(fresh):
 
 def test_a_tokenizer_and_a_custom_op_are_served(words, custom, library, tmp_path):
     entries = [
-        f'config {{ name: "{name}" base_path: "{report.path.parent}" }}'
-        for name, report in {"words": words, "custom": custom}.items()
+        f'config {{ name: "{name}" base_path: "{model.path.parent}" model_platform: "tensorflow" }}'
+        for name, model in {"words": words, "custom": custom}.items()
     ]
     (tmp_path / "config").write_text(f"model_config_list {{ {' '.join(entries)} }}")
     flags = [f"--model_config_file={tmp_path / 'config'}", f"--op_library={library}"]
