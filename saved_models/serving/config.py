@@ -1,6 +1,8 @@
 """Reads TF Serving's configuration files."""
 
 import dataclasses
+import functools
+import logging
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -19,7 +21,10 @@ from ..runtime.batching import Batching
 from ..store.folder import local_path
 from .options import ConfigError, ServerOptions
 
+_log = logging.getLogger(__name__)
+
 _METRICS_PATH = "/monitoring/prometheus/metrics"
+_BYTE_ORDER_MARK = "\ufeff"
 _MAX_FILE_BYTES = 1 << 20
 _MAX_BATCH_SETTING = 1 << 20
 _MAX_BATCH_THREADS = 1024
@@ -71,7 +76,7 @@ def read_models(options: ServerOptions) -> list[ModelConfig]:
     if not path:
         if not options.model_name:
             raise ConfigError("--model_name is empty.")
-        return [ModelConfig(options.model_name, local_path(options.model_base_path))]
+        return [ModelConfig(options.model_name, _base_path(options.model_base_path))]
     return models_in(_parse(path, ModelServerConfig()), path)
 
 
@@ -100,7 +105,7 @@ def models_in(config: ModelServerConfig, path: str) -> list[ModelConfig]:
         kind = policy.WhichOneof("policy_choice")
         models[entry.name] = ModelConfig(
             entry.name,
-            local_path(entry.base_path),
+            _base_path(entry.base_path),
             latest=None if kind in ("all", "specific") else policy.latest.num_versions or 1,
             specific=frozenset(policy.specific.versions) if kind == "specific" else None,
             labels=dict(entry.version_labels),
@@ -182,11 +187,29 @@ def read_tls(path: str) -> Any:
     return tls
 
 
+def _base_path(text: str) -> Path:
+    path = local_path(text)
+    if not os.path.isabs(text):
+        _warn_once(
+            f"TF Serving refuses the relative base path '{text}'. Give it '{path.absolute()}'"
+        )
+    return path
+
+
+@functools.lru_cache
+def _warn_once(message: str) -> None:
+    """A file that is polled would repeat it."""
+    _log.warning("%s", message)
+
+
 def _parse[M: Message](path: StrPath, message: M, *, is_secret: bool = False) -> M:
     try:
         if os.path.getsize(path) > _MAX_FILE_BYTES:
             raise ConfigError(f"{path} is over 1 MiB, too large for a configuration file.")
-        return text_format.Parse(Path(path).read_text(encoding="utf-8-sig"), message)
+        text = Path(path).read_text(encoding="utf-8")
+        if text.startswith(_BYTE_ORDER_MARK):
+            _warn_once(f"TF Serving refuses {path}. Save it as UTF-8 without a byte-order mark")
+        return text_format.Parse(text.removeprefix(_BYTE_ORDER_MARK), message)
     except OSError as error:
         raise ConfigError(f"cannot read {path}: {error.strerror}.") from None
     except UnicodeError:

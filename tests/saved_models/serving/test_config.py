@@ -69,6 +69,21 @@ def test_files_mean_the_same_however_they_are_saved(tmp_path, save):
     assert read_batching(tmp_path / "b") == Batching(1, 8, 500, 3, (2, 8))
 
 
+def test_what_only_tf_serving_refuses_is_logged_once(tmp_path, monkeypatch, caplog):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "plain").write_text(MODELS)
+    models(tmp_path / "plain")
+    assert not caplog.messages
+    (tmp_path / "m").write_text(MODELS.replace("/modèles/m 1/", "listed"), "utf-8-sig")
+    for _ in range(2):
+        models(tmp_path / "m")
+        read_models(ServerOptions(model_base_path="flag"))
+    mark, listed, flag = caplog.messages
+    assert f"TF Serving refuses {tmp_path}/m. Save it as UTF-8 without a byte-order mark" == mark
+    assert f"'listed'. Give it '{tmp_path}/listed'" in listed
+    assert f"'flag'. Give it '{tmp_path}/flag'" in flag
+
+
 @pytest.mark.parametrize(
     ("read", "text", "cause"),
     [
