@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import os
 import threading
+import time
 from collections.abc import Hashable, Iterator, Sequence
 
 import numpy as np
@@ -20,6 +21,8 @@ from .engine import EngineError
 _QUEUES = 32
 # The request is out of time, or its queue is full. Any other error may be a neighbour's.
 _OWN_FAILURES = (tf.errors.DeadlineExceededError, tf.errors.UnavailableError)
+# To TensorFlow, a timeout of 0 is none.
+_LEAST_TIMEOUT = 0.001
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,7 +50,7 @@ class BatchedRunner:
         self._waiting: collections.Counter[Hashable] = collections.Counter()
 
     def __call__(self, arrays: Sequence[np.ndarray], timeout: float | None) -> list[np.ndarray]:
-        rows = len(arrays[0])
+        rows, start = len(arrays[0]), time.monotonic()
         if rows > self.max_rows:
             raise EngineError(
                 f"the request has {rows} rows, but max_batch_size is {self.max_rows}."
@@ -60,6 +63,8 @@ class BatchedRunner:
                 except tf.errors.OpError as error:
                     if isinstance(error, _OWN_FAILURES):
                         raise
+        if timeout is not None:
+            timeout = max(timeout - (time.monotonic() - start), _LEAST_TIMEOUT)
         return self._alone(arrays, timeout)
 
     @contextlib.contextmanager

@@ -1,17 +1,21 @@
 """Requests share batches, and each gets the answer that it would get alone."""
 
+import contextlib
 import json
 import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import equinox as eqx
 import jax
 import numpy as np
 import pytest
 import tensorflow as tf
 
 import jax2tf
+from jax2tf.saved_models.runtime.batching import Batching
+from jax2tf.saved_models.runtime.session import SessionEngine
 from jax2tf.saved_models.store.metadata import METADATA_FILE
 from tests.support.serving import (
     failure,
@@ -105,6 +109,27 @@ def test_a_full_queue_answers_503(tmp_path):
 def test_a_batch_reads_the_models_tables(client):
     replies = together(client, "lookup", [["a", "z"], ["b", "b"]])
     assert replies == [(200, {"outputs": [1, 0]}), (200, {"outputs": [2, 2]})]
+
+
+def test_a_row_that_fails_a_check_does_not_fail_its_neighbours(tmp_path):
+    fn = lambda x: 2 * eqx.error_if(x, x > 100, "too large")
+    jax2tf.save(tmp_path / "base", fn, [spec([None])], version=1, backend="tf")
+    with batching(tmp_path / "base", tmp_path, FULL_BATCHES, enable_model_warmup=False) as client:
+        good, bad = together(client, "", [[1, 2], [3, 777]])
+    assert good == (200, {"outputs": [2, 4]})
+    assert (bad[0], "too large" in bad[1]["error"]) == (400, True)
+
+
+def test_a_request_whose_batch_failed_gets_only_the_time_that_is_left(rows):
+    def fail(arrays, timeout):
+        time.sleep(0.05)
+        raise tf.errors.InvalidArgumentError(None, None, "a neighbour's row")
+
+    with contextlib.closing(SessionEngine(rows / "1", batching=Batching())) as engine:
+        runner = engine.signatures["serving_default"].batched
+        runner._batched, runner._alone = fail, lambda arrays, timeout: timeout
+        assert runner([np.ones((1, 1))], 10) < 9.96
+        assert 0 < runner([np.ones((1, 1))], 0.01) < 0.01
 
 
 def test_a_bad_request_does_not_fail_its_neighbours(client):
