@@ -81,11 +81,15 @@ def run(flags: absl.FlagValues, *unknown: str) -> None:
     with _stop_request() as stop, server.Server(options, stop.is_set):
         if not options.rest_api_port:
             _log.info("REST is off. --rest_api_port=8501 turns it on")
+        if not megabytes:
+            _log.info(
+                "A request may make a model use all memory. --max_tensor_memory_in_mb caps it"
+            )
         stop.wait()
         _log.info("Draining")
-        last_resort = threading.Timer(DRAIN_SECONDS + _GRACE_SECONDS, _abandon_requests)
-        last_resort.daemon = True
-        last_resort.start()
+        _abandon_requests_after(DRAIN_SECONDS + _GRACE_SECONDS)
+    # No client waits for what still runs now.
+    _abandon_requests_after(_GRACE_SECONDS)
 
 
 def _warn_of_unused(flags: absl.FlagValues, unknown: Sequence[str]) -> None:
@@ -100,10 +104,16 @@ def _warn_of_unused(flags: absl.FlagValues, unknown: Sequence[str]) -> None:
         _log.warning("Ignoring --enable_per_model_batching_parameters without --enable_batching")
 
 
-def _abandon_requests() -> None:
+def _abandon_requests_after(seconds: float) -> None:
     """Python would wait for their threads, and nothing can stop a loop within XLA."""
-    _log.error("Exiting with requests that are still running")
-    os._exit(1)
+
+    def abandon() -> None:
+        _log.error("Exiting with requests that are still running")
+        os._exit(1)
+
+    timer = threading.Timer(seconds, abandon)
+    timer.daemon = True
+    timer.start()
 
 
 @contextlib.contextmanager

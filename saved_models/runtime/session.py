@@ -30,6 +30,8 @@ QUICK_SECONDS = 200e-6
 _SLOW_SECONDS = 10 * QUICK_SECONDS
 # With one of these, a quick call says nothing about the next.
 _UNPREDICTABLE_OPS = {"While", "StatelessWhile", "NextIteration", XLA_OP}
+# A number in a request, such as one of a `dense_shape`, can say how much these have to do.
+_UNPREDICTABLE_FAMILIES = ("Sparse", "Ragged")
 _LOADER_SIGNATURES = ("__saved_model_init_op", "__saved_model_train_op")
 
 
@@ -64,7 +66,9 @@ class SessionEngine(Engine):
                     "it calls tf.py_function or tf.numpy_function, whose Python code no "
                     "server has. Write that step with TensorFlow ops."
                 )
-            predictable = _UNPREDICTABLE_OPS.isdisjoint(ops)
+            predictable = not any(
+                op in _UNPREDICTABLE_OPS or op.startswith(_UNPREDICTABLE_FAMILIES) for op in ops
+            )
             self.callable_names = sorted(self.definitions.keys() - _LOADER_SIGNATURES)
             self.signatures = {
                 name: LoadedSignature(definition, self._session, predictable)

@@ -3,11 +3,13 @@
 import collections
 import contextlib
 import functools
+import itertools
 import logging
 import math
 import threading
 import time
 
+import numpy as np
 import prometheus_client as prometheus
 from grpc import StatusCode
 from tensorflow_serving.apis.get_model_metadata_pb2 import (
@@ -22,7 +24,7 @@ from .config import ModelConfig
 from .endpoint import Endpoint
 from .models import Models, ModelSpec
 from .options import ServerOptions
-from .status import RequestError, TooLargeError
+from .status import MEMORY_ADVICE, RequestError, TooLargeError
 
 _log = logging.getLogger(__name__)
 
@@ -32,6 +34,7 @@ _LARGEST_REQUESTS_AT_ONCE = 4
 # A small request may stand for this many times its size, or for a part of the largest request.
 _MAX_EXPANSION = 100
 _FREE_TO_DECODE = 1 / 8
+_BYTES_PER_EMPTY_LIST = 64
 _COUNT = ":tensorflow:serving:request_count"
 _LATENCY_BUCKETS_US = [10 * 1.8**power for power in range(33)]
 
@@ -165,7 +168,7 @@ class Ticket(contextlib.AbstractContextManager["Ticket"]):
     def run(self, endpoint: Endpoint, inputs: NamedArrays) -> NamedArrays:
         """Outputs that are small enough to encode, which takes several times their size."""
         outputs = endpoint(inputs, self.timeout())
-        size, most = sum(array.nbytes for array in outputs.values()), self._service.max_bytes
+        size, most = sum(map(_bytes_to_encode, outputs.values())), self._service.max_bytes
         if size > most:
             raise TooLargeError(f"the outputs have {size} bytes, over the limit of {most}")
         return outputs
@@ -173,10 +176,19 @@ class Ticket(contextlib.AbstractContextManager["Ticket"]):
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._service.reserve(self._name, -self._places, -self._size)
         if isinstance(error, MemoryError):
-            error = RequestError(StatusCode.RESOURCE_EXHAUSTED, "the server is out of memory.")
+            error = RequestError(StatusCode.RESOURCE_EXHAUSTED, f"Out of memory. {MEMORY_ADVICE}")
         code = StatusCode.OK
         if error is not None:
             code = error.code if isinstance(error, RequestError) else StatusCode.UNKNOWN
         self._service.record(self._labels, code, time.monotonic() - self._start)
         if error and kind is MemoryError:
             raise error
+
+
+def _bytes_to_encode(array: np.ndarray) -> int:
+    """`nbytes` leaves out the text of strings, and the lists in JSON for shape (n, 0)."""
+    if not array.size:
+        return math.prod(itertools.takewhile(bool, array.shape)) * _BYTES_PER_EMPTY_LIST
+    if array.dtype == object:
+        return array.nbytes + sum(map(len, array.flat))
+    return array.nbytes

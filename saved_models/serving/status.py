@@ -10,6 +10,9 @@ from jax2tf._base.errors import Error
 from ..runtime.engine import EngineError
 from ..store.folder import brief
 
+MEMORY_ADVICE = (
+    "Send less at once. The server's --max_tensor_memory_in_mb sets what models may use."
+)
 _MAX_MESSAGE_BYTES = 1024
 _CODES = {code.value[0]: code for code in StatusCode}
 _HTTP_STATUS = {
@@ -40,7 +43,12 @@ class RequestError(Error):
     @classmethod
     def from_tf(cls, error: EngineError | tf.errors.OpError) -> Self:
         """The same failure, without the graph's node names, which tell a client nothing."""
-        return cls(_CODES[error.error_code], brief(error))
+        code, message = _CODES[error.error_code], brief(error)
+        if code is StatusCode.RESOURCE_EXHAUSTED:
+            # TensorFlow's hint is about an option that neither a client nor a flag can set.
+            cause = message.partition(" Hint: ")[0].rstrip(".")
+            message = f"{cause}. {MEMORY_ADVICE}"
+        return cls(code, message)
 
 
 class InvalidRequestError(RequestError):

@@ -1,6 +1,7 @@
 """The `serve` command, and the serve extra."""
 
 import ast
+import contextlib
 import gc
 import json
 import re
@@ -9,6 +10,7 @@ import shlex
 import signal
 import subprocess
 import sys
+import threading
 from pathlib import Path
 from unittest import mock
 
@@ -18,6 +20,7 @@ import tensorflow as tf
 
 from jax2tf import Error
 from jax2tf.saved_models.serving import server
+from jax2tf.saved_models.serving.options import DRAIN_SECONDS
 from tests.support.serving import JAX2TF, listens, serving_process, start_post, wait_for
 
 ROOT = Path(__file__).parents[3]
@@ -66,9 +69,26 @@ def test_the_printed_commands_serve_and_query_and_sigterm_drains(cli, saved, cap
             assert taken.recv(12) == b"HTTP/1.1 200"
         assert process.wait(60) == 0
     log = capfd.readouterr().err.splitlines()
-    assert len(log) == 5
+    assert len(log) == 6
+    assert "--max_tensor_memory_in_mb" in log[3]
     assert all(re.match(r"\S+ \S+ INFO ", line) for line in log)
     assert "gRPC is at 127.0.0.1:" in log[2]
+
+
+def test_a_drained_server_waits_only_briefly_for_a_model_that_is_stuck(cli, monkeypatch):
+    @contextlib.contextmanager
+    def stopped_at_once(options, gives_up):
+        signal.raise_signal(signal.SIGTERM)
+        yield
+
+    timer = mock.Mock()
+    monkeypatch.setattr(server, "Server", stopped_at_once)
+    monkeypatch.setattr(gc, "freeze", lambda: None)
+    monkeypatch.setattr(threading, "Timer", timer)
+    assert cli("serve", "--model_base_path=m").code == 0
+    while_draining, afterwards = (call.args[0] for call in timer.call_args_list)
+    # Docker kills a container 10 seconds after it asks it to stop.
+    assert afterwards < 10 < DRAIN_SECONDS < while_draining
 
 
 @pytest.fixture

@@ -14,6 +14,7 @@ import pytest
 import tensorflow as tf
 
 import jax2tf
+from jax2tf.saved_models.runtime import session
 from tests.support.serving import (
     JAX2TF,
     failure,
@@ -131,11 +132,47 @@ def test_endless_requests_to_one_model_leave_the_others_answering(loop, scales, 
         wait_for(lambda: all(call.done() for call in calls))
 
 
-def test_outputs_that_are_too_large_to_encode_are_refused(tmp_path):
-    save_signatures(tmp_path / "1", signature(lambda x: {"y": x * x[:, None]}, x=spec([None])))
-    with serving(tmp_path, max_request_bytes=10_000) as client:
-        status, reply = client.post({"inputs": [1] * 200})
-        assert (status, "the outputs have 160000 bytes" in reply["error"]) == (413, True)
+@pytest.fixture(scope="module")
+def growing(tmp_path_factory):
+    """A base path whose model gives far more than it takes."""
+
+    def densify(shape):
+        return {"y": tf.sparse.to_dense(tf.SparseTensor(np.zeros((0, 2)), tf.zeros(0), shape))}
+
+    def repeat(x):
+        return {"y": tf.strings.reduce_join(tf.tile(x, [1000]))}
+
+    signatures = {
+        "square": signature(lambda x: {"y": x * x[:, None]}, x=spec([None])),
+        "densify": signature(densify, shape=spec([2], "int64")),
+        "repeat": signature(repeat, x=spec([1], "string")),
+    }
+    return save_signatures(tmp_path_factory.mktemp("growing") / "1", signatures).parent
+
+
+@pytest.mark.parametrize(
+    ("name", "inputs"), [("square", [1] * 200), ("densify", [100_000, 0]), ("repeat", ["a" * 100])]
+)
+def test_outputs_that_are_too_large_to_encode_are_refused(growing, name, inputs):
+    with serving(growing, max_request_bytes=10_000) as client:
+        status, reply = client.post({"signature_name": name, "inputs": inputs})
+        assert (status, "over the limit of 40000" in reply["error"]) == (413, True)
+
+
+def test_a_request_for_which_there_is_no_memory_says_what_to_set(growing):
+    with serving(growing) as client:
+        # That is more than a process can address, so nothing is allocated.
+        code, message = failure(client.predict, "m", "densify", shape=np.int64([2**28, 2**28]))
+        assert (code, "--max_tensor_memory_in_mb" in message) == ("RESOURCE_EXHAUSTED", True)
+        assert "RunOptions" not in message
+        assert client.predict("m", "densify", shape=np.int64([1, 2]))["y"].tolist() == [[0, 0]]
+
+
+def test_a_small_sparse_request_is_never_taken_for_a_quick_one(growing, monkeypatch):
+    monkeypatch.setattr(session, "QUICK_SECONDS", 60)
+    with contextlib.closing(session.SessionEngine(growing / "1")) as engine:
+        engine("densify", {"shape": np.int64([1, 2])})
+        assert not engine.is_quick("densify", {"shape": np.int64([30_000, 30_000])})
 
 
 @pytest.mark.slow
