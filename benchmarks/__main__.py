@@ -22,6 +22,7 @@ TOPICS = [
     for _, name, is_package in pkgutil.iter_modules(benchmarks.__path__)
     if not (is_package or name.startswith("_") or name in ("families", "harness"))
 ]
+TOPICS.sort(key=lambda name: name != "models")  # which makes the exports that others reuse
 
 
 def main(argv: Sequence[str]) -> None:

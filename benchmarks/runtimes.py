@@ -1,4 +1,4 @@
-"""Models outside TensorFlow: TFLite files in LiteRT, and a compiled one in IREE."""
+"""Models outside TensorFlow: a TFLite file in LiteRT, and a compiled one in IREE."""
 
 import dataclasses
 import os
@@ -37,15 +37,9 @@ def run() -> Iterator[Row]:
         save = lambda method, inputs, **options: method(
             Path(folder, "model"), model.fn, inputs, model.params, **options
         )
-        for quantize, tolerance in ((None, 1e-4), ("int8", 0.2)):
-            report = save(jax2tf.save_tflite, model.inputs, quantize=quantize, examples=[images])
-            yield compare(
-                f"mobilenet in LiteRT, batch 1, {quantize or 'float32'}",
-                {"jax2tf": in_litert(report.path.read_bytes(), image), "upstream": upstream},
-                expected,
-                tolerance=tolerance,
-                note=f"largest error {report.largest_error:.2g}; the peer is float32",
-            )
+        content = save(jax2tf.save_tflite, model.inputs, examples=[images]).path.read_bytes()
+        in_lite = {"jax2tf": in_litert(content, image), "upstream": upstream}
+        yield compare("mobilenet in LiteRT, batch 1", in_lite, expected)
         content = save(jax2tf.save_iree, [image], cpu="host").path.read_bytes()
     main = iree.runtime.load_vm_flatbuffer(content, driver="local-task").main
     sides = {
