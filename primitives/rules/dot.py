@@ -12,12 +12,13 @@ from jax import lax
 
 from ..emit import Context, computing_dtype, defined_by_jax, jax_rule, tf_kernel
 from ..emit.sums import MAX_IN_TURN
-from ..ir import DType, free_axes, is_static
+from ..ir import Dim, DType, free_axes, is_static
 from ..ir.cost import SMALL, size_per_example
 
 _MAX_BATCH_AXES = 3  # TFLite's limit
 # A sum of more terms is cut into pieces, for the kernels that would add them all in turn.
 _LONGEST_SUM, _PIECE = 2**15, 2**10
+_FEW_ROWS, _TABLE_ENTRIES, _TABLE_WIDTH = 256, 2048, 256
 _FEW_RESULTS = 256  # oneDNN cuts the sums of a larger product itself
 
 
@@ -93,6 +94,9 @@ def _multiply(
         a, b = _transposed_if(transpose_a, a), _transposed_if(transpose_b, b)
         transpose_a = transpose_b = False
 
+    if transpose_b and not transpose_a and _is_large_table(ctx, b, rows):
+        return _multiply(ctx, b, a, transpose_a=False, transpose_b=True).T
+
     products = size_per_example((*a.shape, columns))
     little_work = a.dtype == np.float32 and (1 in (rows, columns) or products <= 32 * SMALL)
 
@@ -107,6 +111,16 @@ def _multiply(
         return tf.raw_ops.BatchMatMulV2(x=a, y=b, adj_x=transpose_a, adj_y=transpose_b)
 
     return tf_kernel(matmul, a, b, shape=(*a.shape[:-2], rows, columns))
+
+
+def _is_large_table(ctx: Context, b: jax.Array, rows: Dim) -> bool:
+    """Without oneDNN, a few rows times a tied embedding is up to 8 times faster the other way."""
+    if not (ctx.target.has_executor_ops and b.ndim == 2 and b.dtype == np.float32):
+        return False
+    if not is_static(*b.shape):
+        return False
+    is_few = not is_static(rows) or 1 < rows <= _FEW_ROWS
+    return is_few and b.shape[0] >= _TABLE_ENTRIES and b.shape[1] >= _TABLE_WIDTH
 
 
 def _transposed_if(wanted: bool, x: jax.Array) -> jax.Array:

@@ -40,3 +40,12 @@ def test_lookups_that_differ_keep_their_values():
         return jnp.concatenate([*rows, wide[ids[:, 0]]], -1)
 
     assert check(embed, [*TABLES, rand(5, 6)], IDS)["GatherV2"] == 3
+
+
+@pytest.mark.parametrize("rows", [0, 1, 4])
+def test_a_tied_table_is_multiplied_from_the_left(rows):
+    def logits(table, ids):
+        return jnp.tanh(table[ids]) @ table.T
+
+    kernels = check(logits, rand(2048, 256), np.arange(rows, dtype=np.int32))
+    assert kernels["Transpose"] == 1
