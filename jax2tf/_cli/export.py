@@ -124,6 +124,13 @@ FLAGS = (
         "/",
         "Where the names in a .safetensors or .npz file nest into dicts. Empty keeps them flat.",
     ),
+    partial(
+        absl.DEFINE_enum,
+        "params_numbers",
+        None,
+        ["integers", "text"],
+        "What the keys such as 0 and 1 in a checkpoint were, before it stored them as text.",
+    ),
     *(partial(absl.DEFINE_string, name, None, text) for name, text in _REFERENCES.items()),
     partial(
         absl.DEFINE_string,
@@ -150,7 +157,7 @@ def run(flags: absl.FlagValues, source: str, path: str) -> None:
         options["version"] = _number("version", flags.version)
     if flags.batch_buckets:
         options["batch_buckets"] = [_number("batch_buckets", size) for size in flags.batch_buckets]
-    for name in ("params_key", "params_separator"):
+    for name in ("params_key", "params_separator", "params_numbers"):
         if flags[name].present and not flags.params:
             raise UsageError(f"--{name} needs --params.")
     from . import input_specs
@@ -176,8 +183,9 @@ def run(flags: absl.FlagValues, source: str, path: str) -> None:
 
         hint = ""
         if flags.params:
-            weights = params.load(flags.params, flags.params_separator, flags.params_key)
-            options["params"], hint = weights
+            options["params"], hint = params.load(
+                flags.params, flags.params_separator, flags.params_key, flags.params_numbers
+            )
         if flags.examples and (file := files.as_path("examples", flags.examples)):
             function, options["examples"] = examples.with_examples(file, function, options)
         elif flags.examples:

@@ -272,7 +272,7 @@ class Stateful(eqx.Module):
 
 def test_equinox_state_and_dropout_advance(tmp_path):
     model, state = eqx.nn.make_with_state(Stateful)()
-    with pytest.raises(jax2tf.ShapeError, match="Fix that size in its tf.TensorSpec"):
+    with pytest.raises(jax2tf.ShapeError, match=r"Fix that size in its tf\.TensorSpec"):
         jax2tf.save(tmp_path, model, [ROWS], state)  # JAX's pmean needs to know the batch size
     report = jax2tf.save(tmp_path, eqx.nn.inference_mode(model), [ROWS], state)
     assert not report.signatures["serving_default"].stateful

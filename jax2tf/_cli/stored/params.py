@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,8 +24,8 @@ class Params(NamedTuple):
     hint: str = ""  # for an error in the user's code, which may have expected another tree
 
 
-def load(text: str, separator: str, key: str | None) -> Params:
-    """`separator` nests the flat names of a file, and `key` picks a part of the tree."""
+def load(text: str, separator: str, key: str | None, numbers: str | None = None) -> Params:
+    """The arguments are the values of `--params` and of the flags that shape its tree."""
     path = as_path("params", text)
     if path is None:
         tree = _picked(loaded(text), key)
@@ -43,7 +44,7 @@ def load(text: str, separator: str, key: str | None) -> Params:
             f"--params reads an Orbax folder, .safetensors or .npz, but not {path}. For any other "
             "file, name a function that loads it, as in model.py:load_params."
         )
-    tree = _picked(tree, key)
+    tree = _with_number_keys(_picked(tree, key), numbers, path)
     if not jax.tree.leaves(tree):
         raise ModelError(f"{path} holds no arrays{f' under {key!r}' if key else ''}.")
     return Params(tree, f"params, from {path}, is {_described(tree)}. {advice}.")
@@ -78,6 +79,26 @@ def _nested(flat: Mapping[str, Any], separator: str, path: Path) -> dict[str, An
                     "cannot nest. Pass --params_separator='' to keep its names flat."
                 )
         node[last] = flat[name]
+    return tree
+
+
+def _with_number_keys(tree: Any, numbers: str | None, path: Path) -> Any:
+    """A file keeps every key as text. JAX sorts keys, so their type decides the order of a loop."""
+    if isinstance(tree, list):
+        return [_with_number_keys(item, numbers, path) for item in tree]
+    if not isinstance(tree, dict):
+        return tree
+    tree = {key: _with_number_keys(value, numbers, path) for key, value in tree.items()}
+    if numbers == "text" or not all(re.fullmatch("0|-?[1-9][0-9]*", str(key)) for key in tree):
+        return tree
+    if numbers == "integers":
+        return {int(key): value for key, value in tree.items()}
+    if sorted(tree) != sorted(tree, key=int):
+        raise UsageError(
+            f"{path} has {_described(tree)}, which JAX puts in another order if they were "
+            "integers. Say which they were, with --params_numbers=integers or "
+            "--params_numbers=text."
+        )
     return tree
 
 

@@ -14,6 +14,7 @@ import tensorflow as tf
 from safetensors.numpy import save_file
 
 import jax2tf
+from jax2tf._cli.errors import UsageError
 from jax2tf._cli.stored import examples, params
 from jax2tf.saved_models.runtime.litert import LiteRtEngine
 from jax2tf.saved_models.runtime.onnx import OnnxEngine
@@ -244,3 +245,12 @@ def test_each_signature_gets_the_examples_that_name_its_inputs(export):
     assert signatures["a"].examples is None
     assert_equal(signatures["b"].examples, [(X,)])
     assert "holds no signatures" in export("net:both", "m.onnx").err
+
+
+@pytest.mark.parametrize(("numbers", "key"), [("integers", int), ("text", str)])
+def test_numbered_layers_keep_their_order(export, numbers, key):
+    layers = {key(i): floats(4, 4, seed=i) / 2 for i in range(11)}
+    np.savez("layers.npz", **{f"layers/{i}": w for i, w in layers.items()})
+    with pytest.raises(UsageError, match="--params_numbers=integers"):
+        read("layers.npz")
+    assert_equal(params.load("layers.npz", "/", "layers", numbers).tree, layers)
