@@ -37,6 +37,11 @@ class XlaProgram:
     def jaxpr(self) -> core.Jaxpr:
         return to_jaxpr(self._graph)
 
+    @property
+    def length(self) -> int:
+        """The number of nodes, with which the time to compile grows."""
+        return sum(1 for _ in self._graph.walk())
+
     def seconds(self, sizes: Mapping[str, int]) -> tuple[float, float]:
         """Estimates of the plain ops' time and of XLA's, for these dimension variables."""
         plain = estimate.seconds(self._plain, estimate.PLAIN, sizes)

@@ -149,6 +149,46 @@ def test_a_check_must_keep_rows_apart_too(fn, keeps_rows_apart):
     assert (mixing_in_program(function(fn, ROWS)) is None) == keeps_rows_apart
 
 
+def shared_loop(x):
+    """As a solver does under vmap: all rows go on until the last is done. They show how long."""
+    step = lambda x: x + 0.5 + 0.1 * jnp.sin(large(x))
+    return lax.while_loop(lambda x: eqx.internal.unvmap_any(x.sum() < 400), step, x)
+
+
+@pytest.mark.parametrize(
+    ("fn", "ignores_copies"),
+    [
+        (jax.vmap(shared_loop), True),
+        (jax.vmap(lambda x: lax.while_loop(lambda x: x[0] < 9, lambda x: large(x) + 1, x)), True),
+        (lambda x: x / x.max() - x.min(0), True),
+        (checked(lambda x: (x > 0).any()), True),
+        (checked(lambda x: x.sum() < 9), False),
+        (lambda x: x / x.sum(0).max(), False),
+        (lambda x: x / x.cumsum(0).max(), False),
+        (lambda x: x / (x * jnp.arange(x.shape[0])[:, None]).max(), False),
+        (lambda x: x + jnp.bitwise_xor.reduce(x > 0), False),
+        (lambda x: lax.while_loop(lambda x: x.mean() < 9, jnp.exp, x), False),
+    ],
+)
+def test_rows_that_meet_in_any_or_max_ignore_copies(fn, ignores_copies):
+    traced = function(fn, ROWS)
+    assert mixing_in_program(traced) is not None
+    assert (mixing_in_program(traced, up_to_copies=True) is None) == ignores_copies
+
+
+def test_a_shared_loop_is_padded_but_never_split_or_joined(tmp_path):
+    fn = jax.vmap(shared_loop)
+    report = jax2tf.save(tmp_path, fn, [ROWS], examples=[GOOD])
+    assert report.signatures["serving_default"].xla_form.pads and not report.warnings
+    assert "--enable_batching=true" not in report.serving_flags
+    model = tf.saved_model.load(tmp_path)
+    for rows in (5, 1030):
+        x = np.linspace(90, 6, 4 * rows, dtype=np.float32).reshape(rows, 4)
+        assert_same(model(x), jax.jit(fn)(x), 1e-4)
+    with fails():
+        model(BAD)
+
+
 def printing(x):
     jax.debug.print("{}", x, ordered=True)
     return jnp.tanh(x)

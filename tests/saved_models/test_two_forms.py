@@ -224,6 +224,8 @@ def test_regions_become_one_program(tmp_path, monkeypatch, sums):
 @pytest.mark.parametrize(("fixed", "each_row"), [(1e-4, 1e-8), (1e-3, 1e-4), (3e-5, 1e-2)])
 def test_padding_wastes_little_with_few_sizes(fixed, each_row):
     class Program:
+        length = 100
+
         def seconds(self, sizes):
             seconds = fixed + each_row * sizes["b"]
             return 3 * seconds, seconds
@@ -239,6 +241,23 @@ def test_padding_wastes_little_with_few_sizes(fixed, each_row):
         else:
             assert chunk in sizes
             assert rows > 1024 or -(-rows // chunk) * chunk < 1.34 * rows + 8
+
+
+@pytest.mark.parametrize("may_split", [True, False])
+def test_a_long_program_is_compiled_for_few_sizes(may_split):
+    class Program:
+        length = 5000
+
+        def seconds(self, sizes):
+            return 1e-2 + 1e-5 * sizes["b"], 1e-5 + 1e-5 * sizes["b"]
+
+    padding = xla_shapes.choose(Program(), [], bool, "b", may_split=may_split).padding
+    assert len(padding.added) <= 5
+    for rows in range(1, 3000):
+        chunk = padding.chunks[np.searchsorted(padding.starts, rows, "right") - 1]
+        plain = Program().seconds({"b": rows})[0]
+        assert chunk or rows > 100
+        assert may_split or chunk == 0 or rows <= chunk < plain / 1e-5
 
 
 @pytest.mark.slow

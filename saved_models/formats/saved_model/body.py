@@ -21,7 +21,7 @@ from ...capture.traced_signature import TracedSignature
 from ...store.folder import XLA_OP
 from ...store.metadata import XlaFormMetadata
 from ...verify.examples import batched_inputs
-from ...verify.rows.proof import padded
+from ...verify.rows.proof import mixing_in_program, padded
 from . import xla_shapes
 from .gradients import InputGradient
 from .probe import XlaProbe
@@ -94,8 +94,8 @@ class Body:
     def regions(self) -> list[str]:
         return self._program.regions if self._program else []
 
-    def plan(self, declared: Callable[[TracedSignature], Sequence[Shape]], may_pad: bool) -> None:
-        """Chooses the shapes that XLA serves."""
+    def plan(self, declared: Callable[[TracedSignature], Sequence[Shape]], may_split: bool) -> None:
+        """Chooses the shapes that XLA serves. `may_split` says that rows are independent."""
         function, settings = self.function, self._settings
         avals = [*function.traced.jaxpr.in_avals, *function.traced.jaxpr.out_avals]
         if self._program is None or settings.backend != "auto":
@@ -110,8 +110,15 @@ class Body:
         if function.name in settings.xla_shapes:
             pays = settings.xla_shapes[function.name].__contains__
         names = {n for aval in function.avals for d in aval.shape for n in dimension_variables(d)}
-        batch = names.pop() if may_pad and len(names) == 1 else None
-        self._shapes = xla_shapes.choose(program, declared(function), pays, batch)
+        batch = names.pop() if len(names) == 1 and (may_split or self._ignores_copies()) else None
+        self._shapes = xla_shapes.choose(
+            program, declared(function), pays, batch, may_split=may_split
+        )
+
+    def _ignores_copies(self) -> bool:
+        if self.function.signature.independent_rows is False:
+            return False
+        return mixing_in_program(self.function, up_to_copies=True) is None
 
     def trace(self, variables: Variables, probe: XlaProbe) -> tuple[Concrete, Concrete | None]:
         """The concrete function from named inputs to named outputs, and its dry run, if any."""

@@ -73,7 +73,7 @@ def write(
         for body in bodies:
             function, name = body.function, body.function.name
             specs = list(function.inputs.values())
-            body.plan(declared, may_pad=row_reasons[name] is None)
+            body.plan(declared, may_split=row_reasons[name] is None)
             concrete, dry_run = body.trace(variables, probe)
             signatures[name] = functions_by_name[name] = concrete
             if function.is_stateful or not written.isdisjoint(body.keys):

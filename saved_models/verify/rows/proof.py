@@ -53,11 +53,15 @@ def unfit_for_batches(function: TracedSignature) -> str | None:
     return None if is_led else "its inputs have different leading sizes"
 
 
-def mixing_in_program(function: TracedSignature) -> str | None:
+def mixing_in_program(function: TracedSignature, *, up_to_copies: bool = False) -> str | None:
     """Why requests may not be joined or padded, or None if it is proved that they may.
 
     The proof is that row `i` of each output depends only on row `i` of the batched inputs, the
     other inputs and the weights: not on other rows, on `i`, or on the number of rows.
+
+    With `up_to_copies` it is only that added copies of a row change nothing. That allows padding,
+    though not joining or splitting, where the rows meet in `any`, `all`, `max` or `min` alone, as
+    they do in the loop that a solver shares between them.
     """
     if reason := unfit_for_batches(function):
         return reason
@@ -80,9 +84,10 @@ def mixing_in_program(function: TracedSignature) -> str | None:
     tf_variables = len(traced.jaxpr.in_avals) - len(traced.parameters) - len(facts)
     facts = [*[SHARED] * len(traced.parameters), *facts, *[SHARED] * tf_variables]
     with function.dtypes():
-        results = traced.split(jax_program.follow(function.standalone.opened, facts, batch))[0]
+        jaxpr = function.standalone.opened
+        results = jax_program.follow(jaxpr, facts, batch, up_to_copies=up_to_copies)
     # The shapes show that the batch leads each of them.
-    facts = [unless_mixed(fact, Rows(0)) for fact in results]
+    facts = [unless_mixed(fact, Rows(0)) for fact in traced.split(results)[0]]
     if function.postprocess:
         facts = tf_graph.follow(function.postprocess.graph, facts, "postprocess")
     for name, fact in zip(function.outputs, facts, strict=True):

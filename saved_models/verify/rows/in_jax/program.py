@@ -39,16 +39,22 @@ from .layouts import Batch, regrouped, reshaped
 # These parameters only spell out the results' shapes, which are checked.
 _SHAPES = ("shape", "new_sizes", "sizes", "slice_sizes", "limit_indices")
 _REGROUP = {"concatenate": "dimension", "split": "axis"}
+_IDEMPOTENT = ("reduce_or", "reduce_and", "reduce_max", "reduce_min")
 _CHECK = "the check at {} is not known to judge each row of a batch by itself"
 _FIRST_START = {"dynamic_slice": 1, "dynamic_update_slice": 2}
 
 
-def follow(jaxpr: core.Jaxpr, facts: Sequence[Fact], batch_size: Any) -> list[Fact]:
+def follow(
+    jaxpr: core.Jaxpr, facts: Sequence[Fact], batch_size: Any, *, up_to_copies: bool = False
+) -> list[Fact]:
     """The facts of a jaxpr's results, given those of its arguments.
 
     Whether there are results at all depends on the checks, so those must keep rows apart too.
+
+    With `up_to_copies`, each fact says less: the value may also depend on which rows the batch
+    holds, but not on how often it holds each.
     """
-    proof = _Proof(Batch(batch_size))
+    proof = _Proof(Batch(batch_size), up_to_copies)
     results = proof.run(from_jaxpr(expanded(jaxpr)), facts)
     if proof.mixing_check:
         return [unless_mixed(fact, proof.mixing_check) for fact in results]
@@ -60,8 +66,8 @@ def _mixed(node: Node, problem: str) -> Mixed:
 
 
 class _Proof:
-    def __init__(self, batch: Batch) -> None:
-        self._batch = batch
+    def __init__(self, batch: Batch, up_to_copies: bool) -> None:
+        self._batch, self._up_to_copies = batch, up_to_copies
         self._facts: dict[Value, Fact] = {}
         self.mixing_check: Mixed | None = None
 
@@ -118,6 +124,8 @@ class _Proof:
         rows = [(i, fact) for i, fact in enumerate(facts) if isinstance(fact, Rows)]
         if not rows:
             return self._without_rows(node)
+        if self._up_to_copies and node.op in _IDEMPOTENT and rows[0][1].axis in node.params["axes"]:
+            return SHARED
         if node.op == "reshape":
             return reshaped(node, rows[0][1], batch) or _mixed(node, COMBINES)
         if node.op not in RULES:
@@ -193,7 +201,8 @@ class _Proof:
             (goes_on,), results = self.run(condition, carry), self.run(body, carry)
             if goes_on == SHARED:
                 return results
-            self._distrust(node)
+            if isinstance(goes_on, Mixed) or not self._up_to_copies:
+                self._distrust(node)
             # Under `jax.vmap` there is a condition for each row, and a finished row stays as it is.
             return [either([unless_mixed(goes_on, goes_on), x], unproved) for x in results]
 
