@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, Self
 
@@ -78,6 +79,9 @@ class Emitter:
             self.refuse_python("a SavedModel")
         if tf_runtime.is_compiling():
             self._refuse_what_cannot_be_compiled()
+        if self.options.prints:  # or else `save` reports them
+            for text in self._standalone.warnings:
+                warnings.warn(text, stacklevel=1)
         if self._is_one_module:
             return self._standalone.checks.asserted(self._module.call(args))
         with self.settings.applied():

@@ -39,7 +39,7 @@ class Checks:
         own, (code, *values) = self.split(results)
 
         def fail() -> tf.Tensor:
-            with tf.control_dependencies([assertion(False, self.message(code, values))]):
+            with tf.control_dependencies([_raise(self.message(code, values))]):
                 return tf.identity(code)
 
         if tf.executing_eagerly():
@@ -66,20 +66,30 @@ class Checks:
             )
 
 
+def _raise(message: tf.Tensor) -> tf.Operation:
+    """An assertion would put a backslash before each quote, backslash and line break.
+
+    So such a message goes first to an op that fails on any text, and repeats that text as it is.
+    """
+    is_garbled = tf.strings.regex_full_match(message, r"""(?s).*['"\\\x00-\x1f].*""")
+    text = tf.where(is_garbled, tf.strings.join(["assertion failed: [", message, "]"]), "0")
+    return assertion(tf.strings.to_number(text) > 0, message)  # Grappler drops a mere dependency
+
+
 def _text(message: Message, values: Sequence[tf.Tensor]) -> str | tf.Tensor:
-    parts = [_plain(x) if isinstance(x, str) else _formatted(x, values) for x in message]
+    parts = [x if isinstance(x, str) else _formatted(x, values) for x in message]
     return parts[0] if len(parts) == 1 else tf.strings.join(parts)
-
-
-def _plain(text: str) -> str:
-    """An assertion would show a backslash for each quote and each line break."""
-    return re.sub(r"\s+", " ", re.sub("['\"]", "`", text))
 
 
 def _formatted(field: Field, values: Sequence[tf.Tensor]) -> tf.Tensor:
     value = values[field.slot][field.path] if field.path else values[field.slot]
-    digits = re.search(r"\.(\d+)([fe])$", field.spec)
-    if digits and value.dtype.is_floating and value.shape.rank == 0:
-        number = tf.cast(value, tf.float64)
-        return tf.strings.as_string(number, int(digits[1]), scientific=digits[2] == "e")
+    style = re.search(r"(?:\.(\d+))?([fe%])$", field.spec)
+    if style and value.shape.rank == 0 and not value.dtype.is_complex:
+        number, digits = tf.cast(value, tf.float64), int(style[1] or 6)
+        if style[2] == "%":
+            return tf.strings.as_string(100 * number, digits) + "%"
+        return tf.strings.as_string(number, digits, scientific=style[2] == "e")
+    if value.dtype == tf.bool:
+        words = tf.strings.format("{}", [tf.where(value, "True", "False")])
+        return tf.strings.regex_replace(tf.strings.regex_replace(words, '"', ""), r"\s+", " ")
     return tf.strings.regex_replace(tf.strings.format("{}", [value]), r"\s+", " ")

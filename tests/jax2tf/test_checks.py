@@ -57,12 +57,14 @@ def test_a_check_anywhere_fails_with_its_message(place, check, backend):
 
 
 def test_the_first_failure_chooses_the_message(backend):
+    odd = 'isn\'t "one",\n{a} 100% \\ é'
+
     def fn(x):
-        x = eqx.branched_error_if(x, x[0] < 0, x[1].astype(int), ["zero", "isn't\none"])
+        x = eqx.branched_error_if(x, x[0] < 0, x[1].astype(int), ["zero", odd])
         return with_equinox(x)
 
     converted = staged(jax2tf.convert(fn, backend=backend), Spec([2]))
-    for x, text in [([-1, 0], "zero"), ([-1, 1], "isn`t one"), ([-1, 200], "zero")]:
+    for x, text in [([-1, 0], "zero"), ([-1, 1], odd), ([-1, 200], "zero")]:
         with fails_with(f"[{text}]"):
             converted(np.float32(x))
 
@@ -70,6 +72,12 @@ def test_the_first_failure_chooses_the_message(backend):
 def test_a_message_shows_its_values(backend):
     def fn(x):
         checkify.check(x.max() < 100, "{} of {x} has {:.2f}", x.argmax(), x.max(), x=x)
+
+    def styled(x):
+        checkify.check(False, "it's {:.1%}, {}, {}", x[0] / 4, x[0] > 0, x > 2)
+
+    with fails_with(f"it's {0.25:.1%}, True, [False True True]"):
+        jax2tf.convert(styled, backend=backend)(BAD)
 
     with fails_with("1 of [1 200 3] has 200.00"):
         staged(jax2tf.convert(fn, backend=backend), Spec([None]))(BAD)
@@ -160,9 +168,12 @@ def test_prints_are_left_out_of_what_is_saved_or_compiled(backend, tmp_path, cap
     traced = module.f.get_concrete_function()
     traced(tf.constant(GOOD))
     assert "x is" in capsys.readouterr().out
-    tf.saved_model.save(module, str(tmp_path))
+    with pytest.warns(UserWarning, match=r"debugging call at test_checks.py:\d+ is left out"):
+        tf.saved_model.save(module, str(tmp_path))
     assert_close(tf.saved_model.load(str(tmp_path)).f(GOOD), GOOD * 4)
-    assert_close(staged(jax2tf.convert(noisy, backend=backend), jit_compile=True)(GOOD), GOOD * 4)
+    compiled = staged(jax2tf.convert(noisy, backend=backend), jit_compile=True)
+    with pytest.warns(UserWarning, match="is left out"):
+        assert_close(compiled(GOOD), GOOD * 4)
     assert not capsys.readouterr().out
     with pytest.raises(ValueError) as raised:
         tf.saved_model.save(tf.Module(), str(tmp_path), signatures=traced)
@@ -204,7 +215,8 @@ def test_a_sharded_program_keeps_its_check_and_loses_its_print(backend):
     loud = lambda x: jax.debug.print("{}", x) or x * 2
     mapped = jax.shard_map(loud, mesh=mesh, in_specs=rows.spec, out_specs=rows.spec)
     compiled = staged(jax2tf.convert(mapped, backend=backend), jit_compile=True)
-    assert_close(compiled(GOOD[:2]), GOOD[:2] * 2)
+    with pytest.warns(UserWarning, match="is left out"):
+        assert_close(compiled(GOOD[:2]), GOOD[:2] * 2)
 
 
 def test_a_check_for_each_of_any_number_of_rows(backend):
