@@ -1,6 +1,6 @@
 """A loaded diffrax, optimistix and lineax solve, with their run-time checks, against `jax.jit`.
 
-Upstream cannot export the checks, which are Python callbacks, so it has no side here.
+Only the first batch size is declared to `save`. Upstream is timed wherever it can export the solve.
 """
 
 import tempfile
@@ -18,10 +18,10 @@ from benchmarks import _exporters
 from benchmarks._contest import WITHOUT_XLA
 from benchmarks._loaded import Loaded
 from benchmarks._model import Model, floats
-from benchmarks.harness import Row, compare
+from benchmarks.harness import Row, compare, surviving
 
 WIDTH = 8
-BATCHES = (1, 32)
+BATCHES = (1, 30)
 MIXING = np.random.default_rng(0).normal(size=(WIDTH, WIDTH)).astype(np.float32) / WIDTH**0.5
 
 
@@ -52,16 +52,19 @@ def race(name: str, solve: Callable[[jax.Array], jax.Array]) -> Iterator[Row]:
     model = Model(lambda _, x: jax.vmap(solve)(x), {}, [floats(WIDTH)], BATCHES)
     with tempfile.TemporaryDirectory() as folder:
         examples = list(map(model.example, BATCHES))
-        ours = Loaded(_exporters.with_jax2tf(model, Path(folder, name), examples=examples))
-        plain = ours.without_xla
+        ours = Loaded(_exporters.with_jax2tf(model, Path(folder, name), examples=examples[:1]))
+        others = {WITHOUT_XLA: ours.without_xla}
+        with surviving(f"{name}, upstream"):
+            others["upstream"] = Loaded(_exporters.with_upstream(model, Path(folder, "upstream")))
+    note = "" if "upstream" in others else "upstream failed"
     jitted = jax.jit(jax.vmap(solve))
     for batch, inputs in zip(BATCHES, examples):
         sides = {
             "jax2tf": ours.bind(inputs),
             "jax.jit": lambda inputs=inputs: np.asarray(jitted(*inputs)),
-            WITHOUT_XLA: plain.bind(inputs),
+            **{side: loaded.bind(inputs) for side, loaded in others.items()},
         }
-        yield compare(f"{name}, batch {batch}", sides, jitted(*inputs), tolerance=1e-3)
+        yield compare(f"{name}, batch {batch}", sides, jitted(*inputs), tolerance=1e-3, note=note)
 
 
 def run(*names: str) -> Iterator[Row]:
