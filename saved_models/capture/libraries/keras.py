@@ -8,6 +8,7 @@ import keras
 
 from jax2tf._base.errors import ConversionError
 from jax2tf._base.types import PyTree
+from jax2tf._compat.keras import nested_layers
 from jax2tf._convert import positional_names
 
 from ..library import Call, Convention, Found, Keys, Store
@@ -82,6 +83,6 @@ def _variables_of(item: Any) -> list[keras.Variable]:
     if isinstance(item, keras.Variable):
         return [item]
     # A layer's variables leave out what a stateful RNN carries from one call to the next.
-    carried = [x.states for x in item._flatten_layers() if isinstance(x, keras.layers.RNN)]
+    carried = [x.states for x in nested_layers(item) if isinstance(x, keras.layers.RNN)]
     states = [v for v in keras.tree.flatten(carried) if isinstance(v, keras.Variable)]
     return [*item.variables, *states]
