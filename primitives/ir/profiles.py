@@ -36,6 +36,7 @@ class Profile:
     has_onednn: bool = True
     has_xla: bool = True
     matmul_drops_relu: bool = False  # by a matrix that is no constant; BatchMatMulV3 keeps it
+    misfolds_casts_of_bools: bool = False  # `cast(b) < 0` becomes an op that has no such kernel
     fuses_textbook_forms: bool = False  # gelu and layer norm, if they divide by their square roots
 
     # The faults of its own kernels.
@@ -68,6 +69,7 @@ LITE = Profile(
     has_onednn=False,
     has_xla=False,
     matmul_drops_relu=True,
+    misfolds_casts_of_bools=True,
     sums_in_turn=True,
     longest_row=4096,
     maximum_drops_nan=True,

@@ -19,6 +19,8 @@ def _convert(ctx: Context, x: tf.Tensor, *, new_dtype: DType, weak_type: bool = 
     target = to_tf(new_dtype)
     if x.dtype == target:
         return x
+    if x.dtype == tf.bool and ctx.target.misfolds_casts_of_bools:
+        return tf.cast(tf.cast(x, tf.float32 if target == tf.int32 else tf.int32), target)
     if is_storage_only(x.dtype):
         x = tf.cast(x, wider(x.dtype))
     if x.dtype.is_complex and not target.is_complex:

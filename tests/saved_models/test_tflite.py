@@ -93,6 +93,16 @@ def test_near_misses_of_builtin_activations(tmp_path):
     assert_runs_like_jax(jax2tf.save_tflite(tmp_path / "m", fn, [batch(4, 4)]).path, fn, [4, 4])
 
 
+def test_a_boolean_as_an_index_or_a_number(tmp_path):
+    def fn(x):
+        return {
+            "rows": jnp.asarray(normal(2, 3))[(x > 0).astype(int)],
+            "least": jnp.minimum((x > 0).astype(float), 0) + x,
+        }
+
+    assert_runs_like_jax(jax2tf.save_tflite(tmp_path / "m", fn, [batch(4)]).path, fn, [4])
+
+
 def test_infinite_constants_stay_infinite(tmp_path):
     fn = lambda x: jnp.where(x == -jnp.inf, 0, x)
     path = jax2tf.save_tflite(tmp_path / "m.tflite", fn, [batch()]).path
