@@ -15,8 +15,8 @@ from .compare import check_output, differing, distance, is_inexact, magnitudes
 
 # Scores are ruined if the top of this share of their rows moves, and not just between near ties.
 _RUINOUS_REORDERING = 0.25
-# A mask is at least this large, and this many times any other element.
-_LEAST_MASK, _MASK_GAP = 5e3, 30
+# A mask is at least this large, or this far below zero, and this many times any other element.
+_LEAST_MASK, _LEAST_NEGATIVE_MASK, _MASK_GAP = 5e3, 90, 30
 
 
 class Reduction(NamedTuple):
@@ -55,17 +55,24 @@ class LayerError(NamedTuple):
 
 def masking_values(array: np.ndarray) -> np.ndarray:
     """Where values such as -1e9 stand so far above the rest that they would hide its errors."""
-    if not array.size or (array.dtype.kind == "f" and _is_within(array, _LEAST_MASK)):
+    if not array.size or (array.dtype.kind == "f" and _is_ordinary(array)):
         return np.broadcast_to(False, array.shape)
     sizes = magnitudes(array)
-    is_large = sizes >= _LEAST_MASK
+    masks = _far_above_the_rest(sizes, sizes >= _LEAST_MASK)
+    if np.iscomplexobj(array):
+        return masks
+    is_low = (array < 0) & (sizes >= _LEAST_NEGATIVE_MASK)
+    return masks | _far_above_the_rest(sizes, masks | is_low)
+
+
+def _far_above_the_rest(sizes: np.ndarray, is_large: np.ndarray) -> np.ndarray:
     rest = sizes.max(initial=0, where=~is_large)
     has_gap = sizes.min(initial=np.inf, where=is_large) > _MASK_GAP * rest
     return is_large & (has_gap and not is_large.all())
 
 
-def _is_within(array: np.ndarray, limit: float) -> bool:
-    return bool(-limit < array.min() and array.max() < limit)
+def _is_ordinary(array: np.ndarray) -> bool:
+    return bool(array.min() > -_LEAST_NEGATIVE_MASK and array.max() < _LEAST_MASK)
 
 
 @dataclasses.dataclass

@@ -14,7 +14,7 @@ def judge(got, want):
     return check_reduced([case], [{"y": got}], Reduction("int8", "", ruinous_error=0.1))
 
 
-@pytest.mark.parametrize("mask", [0, -1e4, -1e9, np.finfo(np.float32).min, -np.inf])
+@pytest.mark.parametrize("mask", [0, -1e3, -1e4, -1e9, np.finfo(np.float32).min, -np.inf])
 def test_the_error_is_the_plain_one_and_no_mask_hides_it(mask):
     want, is_kept = normal(8, 16), np.arange(16) < 6
     masked = lambda array: np.where(is_kept, array, np.float32(mask))

@@ -206,13 +206,42 @@ def test_changed_labels_are_refused_unless_the_tolerance_allows_them(tmp_path):
     assert f"{report.changed_labels:.2%} changed" in str(report)
 
 
-def test_an_empty_example_keeps_integer_kernels_out(tmp_path):
+def test_integer_dense_layers_take_an_empty_batch(tmp_path):
     fn = lambda x: mlp(mlp_params(64, 32, 48), x)
     x, path = normal(8, 64), tmp_path / "m.tflite"
     report = jax2tf.save_tflite(path, fn, [batch(64)], None, "int8", [x, x[:0]])
-    assert "QUANTIZE" not in report.ops
+    assert "QUANTIZE" in report.ops
     assert answer(report, x[:0]).shape == (0, 48)
     assert mean_error(answer(report, x), fn(x)) < 0.02
+
+
+@pytest.mark.parametrize("quantize", [None, "int8"])
+def test_a_convolution_refuses_an_empty_batch_and_answers_the_next(tmp_path, quantize):
+    fn = lambda x: conv(jax.nn.relu(conv(2 * x, normal(3, 3, 8, 16))), normal(3, 3, 16, 16))
+    x = normal(4, 8, 8, 8)
+    run = runner(quantized(tmp_path, fn, x, quantize).path)
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match="RANGE"):
+            run(x=x[:0])
+        assert mean_error(run(x=x)["output_0"], fn(x)) < 0.04
+    with pytest.raises(jax2tf.ConversionError, match=r"'x' has shape \(0, 8, 8, 8\).*convolve"):
+        quantized(tmp_path, fn, x[:0], quantize)
+
+
+def test_a_mild_mask_on_the_returned_scores_stays_out_of_their_range(tmp_path):
+    weight, x, is_kept = normal(64, 64) / 8, normal(16, 64), np.arange(64) < 20
+    fn = lambda x: x @ weight + np.where(is_kept, 0, -1e3)
+    got = answer(quantized(tmp_path, fn, x), x)
+    assert mean_error(got[:, is_kept], fn(x)[:, is_kept]) < 0.02
+
+
+def test_signatures_share_the_scales_of_a_table(tmp_path):
+    table, x = normal(4096, 16), normal(4, 16)
+    model = {name: lambda table, x: x @ table.T for name in "abcd"}
+    report = jax2tf.save_tflite(tmp_path / "m", model, [batch(16)], table, "dynamic")
+    assert report.size < 1.15 * len(table) * (16 + 4 + 8)  # integers, a scale and a zero point
+    for run in signatures(report.path).values():
+        assert mean_error(run(x=x)["output_0"], x @ table.T) < 0.02
 
 
 def test_the_report_says_if_nothing_was_quantized(tmp_path):

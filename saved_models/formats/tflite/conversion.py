@@ -4,9 +4,11 @@ import collections
 import dataclasses
 import re
 import tempfile
+from collections.abc import Iterable, Mapping
 
 import tensorflow as tf
 
+from jax2tf._base.errors import ConversionError
 from jax2tf._base.graphs.walk import walk
 from jax2tf._compat.tensorflow.lite import ConverterError, keep_infinities
 from jax2tf.primitives.ir import Graph
@@ -14,10 +16,11 @@ from jax2tf.primitives.ir import Graph
 from ...runtime.engine import EngineError
 from ...runtime.litert import LiteRtEngine
 from ...store.folder import brief
+from ...store.records import Case
 from ...verify.accuracy import Reduction
 from ..model_file import FileReport, ModelFile
 from ..sources import Sources
-from .linking.link import link
+from .linking.link import Ports, link
 from .operators import Operator, count_operators, read_operators
 from .program import shared_programs
 from .pure_function import pure_function
@@ -57,6 +60,7 @@ class Conversion:
             self._functions[function.name], ports[function.name] = pure_function(
                 function, program, self._unfrozen, self._state
             )
+        _refuse_empty_images(self._file.reference.cases(), ports)
         try:
             with tempfile.TemporaryDirectory() as folder:
                 options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
@@ -79,3 +83,14 @@ class Conversion:
         plain = op.name.replace("_", "").lower()
         ops = (op for function in self._functions.values() for op in walk(function.graph))
         return "".join(f"{op.name} " for op in ops if op.type.lower() == plain)
+
+
+def _refuse_empty_images(cases: Iterable[Case], ports: Mapping[str, Ports]) -> None:
+    for case in cases:
+        for name, axes in ports[case.signature].convolved.items():
+            shape = case.inputs[name].shape
+            if any(shape[axis] == 0 for axis in axes):
+                raise ConversionError(
+                    f"an example of input '{name}' has shape {shape}, but LiteRT cannot convolve "
+                    "an empty array. Leave that example out, and do not call the file with one."
+                )

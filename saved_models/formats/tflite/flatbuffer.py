@@ -74,6 +74,21 @@ def _pack(model: Model, arrays: list[np.ndarray], is_outside: bool) -> bytearray
             buffer.offset, buffer.size = 1, array.size
         elif array.size:
             buffer.data = array[:1]
-    builder = import_extra("flatbuffers", "tflite").Builder()
+    builder = _sharing_builder()
     builder.Finish(model.Pack(builder), file_identifier=b"TFL3")
     return builder.Output()
+
+
+def _sharing_builder() -> Any:
+    """Equal vectors are stored once, since each tensor of a shared table lists all its scales."""
+    places: dict[tuple[str, bytes], int] = {}
+    base: Any = import_extra("flatbuffers", "tflite").Builder
+
+    class Builder(base):
+        def CreateNumpyVector(self, array: np.ndarray) -> int:
+            key = array.dtype.str, array.tobytes()
+            if key not in places:
+                places[key] = super().CreateNumpyVector(array)
+            return places[key]
+
+    return Builder()

@@ -3,11 +3,14 @@
 import functools
 from collections.abc import Collection, Hashable, Mapping, Sequence
 
+import jax
 import tensorflow as tf
 
 from jax2tf._base.dtypes import tensor_spec, to_tf
 from jax2tf._base.shapes import size_conditions
 from jax2tf._base.sizes import Sizes
+from jax2tf._compat.jax.jaxprs import dimension_terms
+from jax2tf.primitives.ir import Dim
 from jax2tf.primitives.program import Program, Weight
 
 from ...capture.traced_signature import TracedSignature
@@ -26,7 +29,7 @@ def pure_function(
     state: Mapping[Hashable, Variable],
 ) -> tuple[Concrete, Ports]:
     """The function, and what its inputs and outputs are besides those of the signature."""
-    traced, ports = function.traced, Ports()
+    traced, ports = function.traced, Ports(convolved=_convolved_axes(function, program))
     prefix = "hidden_"
     while any(name.lower().startswith(prefix) for name in (*function.inputs, *function.outputs)):
         prefix += "_"
@@ -64,6 +67,22 @@ def pure_function(
 
     with function.dtypes():
         return tf.function(serve, autograph=False).get_concrete_function(*specs), ports
+
+
+def _convolved_axes(function: TracedSignature, program: Program) -> dict[str, list[int]]:
+    """The axes of each input that leave the image of a convolution empty, if they are empty."""
+    windows = ("conv_general_dilated", "reduce_window_sum")
+    images = [node.inputs[0] for node in program.graph.walk() if node.op in windows]
+    sizes = {size for x in images for size in x.shape if jax.export.is_symbolic_dim(size)}
+
+    def is_factor(size: Dim) -> bool:
+        terms = (dimension_terms(product) for product in sizes)
+        return any(all(str(size) in factors for _, factors in own) for own in terms)
+
+    return {
+        name: [axis for axis, size in enumerate(aval.shape) if is_factor(size)]
+        for name, aval in zip(function.inputs, function.avals)
+    }
 
 
 def _as_tensor(weight: Weight, given: tf.Tensor | None) -> tf.Tensor:

@@ -9,6 +9,7 @@ from jax2tf.primitives.program import Weight
 from ..flatbuffer import read_model, write_model
 from .constants import propagate_weights
 from .editor import Editor
+from .empty_inputs import convolves, refuse_empty
 from .sharing import share_weights
 from .variables import RESET_SIGNATURE, Variable, Variables
 
@@ -21,6 +22,7 @@ class Ports:
     reads: dict[str, Variable] = dataclasses.field(default_factory=dict)
     writes: dict[str, Variable] = dataclasses.field(default_factory=dict)
     checks: list[str] = dataclasses.field(default_factory=list)  # computed only so as to fail
+    convolved: dict[str, list[int]] = dataclasses.field(default_factory=dict)  # axes of inputs
 
 
 def link(content: bytes, ports: Mapping[str, Ports], state: Sequence[Variable]) -> bytes:
@@ -42,6 +44,9 @@ def link(content: bytes, ports: Mapping[str, Ports], state: Sequence[Variable]) 
             _hide(name, signature.outputs, graph.outputs)
         if variables:
             variables.connect(graph, reads, writes)
+        for entry in signature.inputs if convolves(edit, graph) else ():
+            if axes := own.convolved.get(entry.name.decode()):
+                refuse_empty(edit, graph, entry.tensorIndex, axes)
     propagate_weights(edit)
     if variables and RESET_SIGNATURE not in ports:
         variables.add_reset_signature()

@@ -25,7 +25,6 @@ class Calibration:
     ranges: dict[Place, tuple[float, float]]  # each includes zero
     means: dict[Layer, np.ndarray]  # of each input channel
     rows: dict[Layer, float]  # how many vectors of channels it read
-    emptied: set[Layer]  # those that some call gave no rows
 
     def products(self, layer: Layer) -> float:
         """About how many multiplications the layer did."""
@@ -46,7 +45,7 @@ def calibrate(network: Network, tensors: Iterable[Place], cases: Iterable[Case])
         starts[name] = np.zeros(2, np.float32)
         watchers.setdefault(place, []).append(name)
     for name, layer in summed.items():
-        starts[name] = np.zeros(layer.input_channels + 4, np.float32)
+        starts[name] = np.zeros(layer.input_channels + 2, np.float32)
         watchers.setdefault(layer.input, []).append(name)
     for graph in edited:
         for tensor in _as_they_appear(graph):
@@ -64,16 +63,14 @@ def calibrate(network: Network, tensors: Iterable[Place], cases: Iterable[Case])
         engine(case.signature, case.inputs)
     totals = engine(_READ, {})
 
-    calibration = Calibration({}, {}, {}, set())
+    calibration = Calibration({}, {}, {})
     for name, place in ranged.items():
         below, above = map(float, totals[name])
         if 0 < below + above < np.finfo(np.float32).max:
             calibration.ranges[place] = -below, above
     for name, layer in summed.items():
-        sums, (rows, _, log_of_rows, _) = totals[name][:-4], totals[name][-4:].tolist()
+        sums, rows = totals[name][:-2], float(totals[name][-2])
         calibration.rows[layer] = rows
-        if log_of_rows < 0:
-            calibration.emptied.add(layer)
         if rows and np.isfinite(sums).all():
             calibration.means[layer] = sums / rows
     return calibration
@@ -98,14 +95,13 @@ def _extremes(graph: Graph, tensor: int) -> int:
 
 
 def _sums(graph: Graph, tensor: int, channels: int) -> int:
-    """[the sum of each channel..., rows, channels, and the logarithms of those two]"""
+    """[the sum of each channel..., rows, channels]"""
     rows = graph.add_reshape(tensor, [-1, channels])
     shape, as_int32 = graph.add_tensor(np.int32, [2]), options("ShapeOptions")
     as_int32.outType = graph.tensors[shape].type
     graph.add_op("SHAPE", [rows], shape, as_int32)
     sizes = graph.add_op("CAST", [shape], graph.add_tensor(np.float32, [2]))
-    logarithms = graph.add_op("LOG", [sizes], graph.add_tensor(np.float32, [2]))
-    return _join(graph, _reduce(graph, "SUM", rows, [channels]), sizes, logarithms)
+    return _join(graph, _reduce(graph, "SUM", rows, [channels]), sizes)
 
 
 def _reduce(graph: Graph, kind: str, tensor: int, shape: list[int]) -> int:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..flatbuffer import Model, schema
-from .graph import Graph, Op, drop_unused, editable, graphs, options
+from .graph import ABSENT, Graph, Op, drop_unused, editable, graphs, options
 from .network import Layer, Network, Place, Weight
 from .plan import COMBINERS, MOVERS, Grid, Plan, can_be_integer, data_operands
 from .rounding import Rounded, as_float16, corrected_bias, round_weight
@@ -157,7 +157,9 @@ class _GraphRewriter:
         graph, is_dynamic = self._graph, layer in self._plan.dynamic
         data = self._float(layer.input[1])
         weight = self._integer_weight(layer.weight) if is_dynamic else self._float(op.inputs[1])
-        inputs = layer.operands(data, weight, graph.add_constant(self._rewriter.bias(layer)))
+        bias = self._rewriter.bias(layer)
+        has_bias = bias.any() or layer.kind != "FULLY_CONNECTED"  # the others need one
+        inputs = layer.operands(data, weight, graph.add_constant(bias) if has_bias else ABSENT)
         version = _VERSIONS[layer.kind][2] if is_dynamic else 1
         added = graph.add_like_op(op, inputs, op.outputs[0], version)
         if is_dynamic and layer.kind == "FULLY_CONNECTED":

@@ -91,8 +91,6 @@ class _Activations:
         self._network, self._grids = rewriter.network, dict(rewriter.grids)
         self._trials, self._calibration, self._stored = trials, calibration, stored
         layers = [x for x in self._network.layers.values() if x.weight in stored.rounded]
-        # LiteRT's integer kernels crash on an empty input.
-        layers = [layer for layer in layers if layer not in calibration.emptied]
         self._fixed = [layer for layer in layers if layer in asked]
         self._dynamic = [] if is_16_bit else list(filter(can_be_dynamic, layers))
         if not is_16_bit:
