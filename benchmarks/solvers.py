@@ -68,5 +68,6 @@ def race(name: str, solve: Callable[[jax.Array], jax.Array]) -> Iterator[Row]:
 
 
 def run(*names: str) -> Iterator[Row]:
-    for name in names or SOLVES:
+    """lineax runs only on request, to save time. Newton's method calls it in each step."""
+    for name in names or ("diffrax", "optimistix"):
         yield from race(name, SOLVES[name])

@@ -15,7 +15,7 @@ from jax2tf.primitives.program import XlaProgram
 type Shape = Mapping[str, int]  # the value of each dimension variable
 
 _MAX_DECLARED, _MAX_ADDED = 128, 16
-# A server compiles each added size before it answers, which takes a millisecond or two for a node.
+# A server compiles each added size before it answers, which takes some milliseconds a node.
 _MAX_ADDED_NODES = 10_000
 # Plain ops keep an undeclared batch unless they take this many times as long as XLA would.
 _WORTH_PADDING = 1.3
