@@ -1,7 +1,5 @@
 """The TFLite form that a SavedModel may hold: a signature for each shape, over shared weights."""
 
-import re
-import tempfile
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -9,7 +7,6 @@ import tensorflow as tf
 
 from jax2tf._base.errors import ConversionError, import_extra
 from jax2tf._base.sizes import Sizes
-from jax2tf._compat.tensorflow.lite import ConverterError, keep_infinities
 from jax2tf.primitives.ir import sweep
 from jax2tf.primitives.passes.lite.range_check import add_range_check
 from jax2tf.primitives.passes.lite.splits import split_by_slicing
@@ -17,13 +14,11 @@ from jax2tf.primitives.passes.lite.unroll import unroll_short_scans
 
 from ..capture.traced_signature import TracedSignature
 from ..store.engines import IN_RANGE, Choice
-from ..store.folder import brief
 from .model_file import check_portable
+from .tflite.converter import Concrete, Unconverted, to_tflite
 from .tflite.flatbuffer import MAX_BYTES
 from .tflite.operators import read_operators
 from .tflite.program import lite_program
-
-type Concrete = tf.types.experimental.ConcreteFunction
 
 
 class LiteForm:
@@ -87,18 +82,10 @@ class LiteForm:
         root = tf.Module()
         root.weights = list(self._variables.values())
         signatures = {c.lite_signature: self._functions[c.lite_signature] for c in choices}
-        with tempfile.TemporaryDirectory() as folder:
-            options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
-            tf.saved_model.save(root, folder, signatures, options)
-            converter = tf.lite.TFLiteConverter.from_saved_model(folder, list(signatures))
-            converter.allow_custom_ops = True
-            keep_infinities(converter)
-            try:
-                content = converter.convert()
-            except (ConverterError, RuntimeError, ValueError) as error:
-                cause = re.search(r"error: (.*)", str(error))
-                text = cause[1] if cause else brief(error)
-                raise ConversionError(f"TFLite's converter fails: {text:.200}") from None
+        try:
+            content = to_tflite(root, signatures)
+        except Unconverted as error:
+            raise ConversionError(f"TFLite's converter fails: {error.cause:.200}") from None
         if missing := sorted({op.name for op in read_operators(content) if op.is_custom}):
             raise ConversionError(f"TFLite has no builtin {', '.join(missing)} for its types")
         return content

@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import itertools
 import sys
 
 import jax
@@ -46,6 +47,22 @@ def test_names_sizes_and_report(tmp_path):
     assert outputs == {"same": [], "total": ["orders"], "twice": [2]}
     assert report.ops["Sub"] == 1 and report.size == report.path.stat().st_size
     assert __file__.encode() not in report.path.read_bytes()
+
+
+def test_sizes_that_do_not_fit_are_refused(tmp_path):
+    table, sizes = jnp.asarray(normal(8)), {"polymorphic_shapes": ["n", "n"]}
+    fn = lambda a, b: {"sum": a * table[: a.shape[0]] + b, "any": (a > 0).any()}
+    inputs = [tf.TensorSpec([None])] * 2
+    jax2tf.save_onnx(tmp_path / "m", fn, inputs, **sizes, polymorphic_constraints=["n <= 8"])
+    session = onnxruntime.InferenceSession(tmp_path / "m")
+    for n in (0, 8):
+        a, b = normal(n), normal(n, seed=1)
+        got = session.run(["sum", "any"], {"a": a, "b": b})
+        np.testing.assert_allclose(got[0], fn(a, b)["sum"], atol=1e-6, strict=True)
+        assert got[1] == fn(a, b)["any"]
+    for name, lengths in itertools.product(("sum", "any"), [(3, 1), (9, 9)]):
+        with pytest.raises(Exception, match="input_sizes_must_fit"):
+            session.run([name], dict(zip("ab", map(normal, lengths))))
 
 
 def test_integers_stay_exact(tmp_path):

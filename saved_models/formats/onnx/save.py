@@ -22,6 +22,7 @@ from ...runtime.engine import EngineError
 from ...runtime.onnx import OnnxEngine
 from ...verify.tolerance import Tolerance
 from ..model_file import FileReport, publishing_model
+from ..size_check import CHECK_NAME, failing_index
 from ..sources import Sources
 from .converter import Untranslated, to_onnx
 
@@ -105,7 +106,10 @@ def onnx_model(function: TracedSignature) -> tuple[Any, Sources]:
         answer = function.answer(
             program.emit(tensors, Sizes.solve(function.avals, tensors), weights)
         )
-        return [answer[name] for name in outputs]
+        if (index := failing_index(function, tensors)) is None:
+            return [answer[name] for name in outputs]
+        # Each output goes through the check, since a caller may ask for any one alone.
+        return [tf.gather(answer[name][None], index[0], name=CHECK_NAME) for name in outputs]
 
     with function.dtypes():
         traced = serve.get_concrete_function(*map(tensor_spec, function.avals))

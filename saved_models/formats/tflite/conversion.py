@@ -1,25 +1,23 @@
-"""Running TensorFlow's converter, and naming the equations behind a failure."""
+"""Making a model's float file, and naming the equations behind a failure."""
 
 import collections
 import dataclasses
 import re
-import tempfile
 from collections.abc import Iterable, Mapping
 
 import tensorflow as tf
 
 from jax2tf._base.errors import ConversionError
 from jax2tf._base.graphs.walk import walk
-from jax2tf._compat.tensorflow.lite import ConverterError, keep_infinities
 from jax2tf.primitives.ir import Graph
 
 from ...runtime.engine import EngineError
 from ...runtime.litert import LiteRtEngine
-from ...store.folder import brief
 from ...store.records import Case
 from ...verify.accuracy import Reduction
 from ..model_file import FileReport, ModelFile
 from ..sources import Sources
+from .converter import Unconverted, to_tflite
 from .linking.link import Ports, link
 from .operators import Operator, count_operators, read_operators
 from .program import shared_programs
@@ -62,18 +60,9 @@ class Conversion:
             )
         _refuse_empty_images(self._file.reference.cases(), ports)
         try:
-            with tempfile.TemporaryDirectory() as folder:
-                options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
-                tf.saved_model.save(tf.Module(), folder, self._functions, options)
-                converter = tf.lite.TFLiteConverter.from_saved_model(folder, list(self._functions))
-                # An op without a builtin then comes back by name, not as pages of MLIR on stderr.
-                converter.allow_custom_ops = True
-                keep_infinities(converter)
-                content = converter.convert()
-        except (ConverterError, RuntimeError, ValueError) as error:
-            cause = re.search(r"error: (.*)", str(error))
-            names = str(getattr(error, "errors", "")) + str(error)
-            self.sources.refuse({cause[1] if cause else brief(error): names})
+            content = to_tflite(tf.Module(), self._functions)
+        except Unconverted as error:
+            self.sources.refuse({error.cause: error.details})
         return link(content, ports, list(self._state.values()))
 
     def _names(self, op: Operator) -> str:

@@ -4,7 +4,8 @@ import collections
 import dataclasses
 from collections.abc import Iterator
 
-from jax2tf._base.errors import import_extra
+from .flatbuffer import schema
+from .tables import builtin_names
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,9 +17,7 @@ class Operator:
 
 
 def read_operators(content: bytes) -> Iterator[Operator]:
-    schema = import_extra("ai_edge_litert.schema_py_generated", "tflite")
-    builtins = {code: name for name, code in vars(schema.BuiltinOperator).items() if name.isupper()}
-    model = schema.Model.GetRootAs(content)
+    builtins, model = builtin_names(), schema().Model.GetRootAs(content)
     for graph in map(model.Subgraphs, range(model.SubgraphsLength())):
         for index in range(graph.OperatorsLength()):
             op = graph.Operators(index)

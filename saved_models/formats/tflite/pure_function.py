@@ -1,25 +1,23 @@
 """A signature as the converter gets it: a function that takes its large weights and its state."""
 
-import functools
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping
 
 import jax
 import tensorflow as tf
 
 from jax2tf._base.dtypes import tensor_spec, to_tf
-from jax2tf._base.shapes import size_conditions
 from jax2tf._base.sizes import Sizes
 from jax2tf._compat.jax.jaxprs import dimension_terms
 from jax2tf.primitives.ir import Dim
 from jax2tf.primitives.program import Program, Weight
 
 from ...capture.traced_signature import TracedSignature
+from ..size_check import CHECK_NAME, failing_index
+from .converter import Concrete
 from .linking.link import Ports
 from .linking.variables import Variable
 from .program import is_large
 from .state import as_real
-
-type Concrete = tf.types.experimental.ConcreteFunction
 
 
 def pure_function(
@@ -52,17 +50,17 @@ def pure_function(
         inputs = [given[name] for name in function.inputs]
         stored = [_as_tensor(weight, given.get(name)) for name, weight in by_name.items()]
         hidden = {}
-        if (check := _size_check(function, inputs)) is not None:
+        if (index := failing_index(function, inputs)) is not None:
             ports.checks.append(f"{prefix}check")
-            hidden[f"{prefix}check"] = check
+            hidden[f"{prefix}check"] = tf.gather([0, 1], index, name=CHECK_NAME)
         folded = len(program.weights)
         sizes = Sizes.solve(function.avals, inputs)
         results = program.emit([*stored[folded:], *inputs], sizes, stored[:folded])
         outputs, new_values, _ = traced.split(results)
-        for index, (parameter, value) in enumerate(zip(traced.written, new_values)):
+        for number, (parameter, value) in enumerate(zip(traced.written, new_values)):
             if variable := state.get(parameter.key):
-                ports.writes[f"{prefix}new_{index}"] = variable
-                hidden[f"{prefix}new_{index}"] = tf.reshape(value, variable.initial.shape)
+                ports.writes[f"{prefix}new_{number}"] = variable
+                hidden[f"{prefix}new_{number}"] = tf.reshape(value, variable.initial.shape)
         return function.answer(outputs) | hidden
 
     with function.dtypes():
@@ -89,12 +87,3 @@ def _as_tensor(weight: Weight, given: tf.Tensor | None) -> tf.Tensor:
     if given is None:
         return tf.constant(weight.value)
     return given if weight.value.ndim else tf.reshape(given, [])
-
-
-def _size_check(function: TracedSignature, inputs: Sequence[tf.Tensor]) -> tf.Tensor | None:
-    """TFLite has no assertion, but its GATHER fails on an index that is out of bounds."""
-    conditions = [holds for holds in size_conditions(function.avals, inputs) if holds is not True]
-    if not conditions:
-        return None
-    index = tf.where(functools.reduce(tf.logical_and, conditions), [0], [2])
-    return tf.gather([0, 1], index, name="input_sizes_must_fit")

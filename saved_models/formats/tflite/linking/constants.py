@@ -14,7 +14,8 @@ import numpy as np
 from jax2tf._base.errors import import_extra
 
 from ..flatbuffer import write_model
-from .editor import ABSENT, Editor, Op, Subgraph, Tensor
+from ..tables import ABSENT, Op, Tensor
+from .editor import Editor, Subgraph
 
 _RESHAPES = ("RESHAPE", "SQUEEZE", "EXPAND_DIMS")
 _MAX_GROWTH = 2  # enough for padding, but not for a broadcast

@@ -3,7 +3,8 @@
 import itertools
 import math
 
-from .editor import ABSENT, Editor, Op, Subgraph, Tensor
+from ..tables import ABSENT, Op, Tensor
+from .editor import Editor, Subgraph
 
 _ACTIVATIONS = ("RELU", "RELU6", "RELU_N1_TO_1")
 _KEEPING_RANK = 5  # the first version of FULLY_CONNECTED that can

@@ -1,18 +1,16 @@
 """Small edits to a model's tensors and ops, and dropping what they leave unused."""
 
 import copy
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from ..flatbuffer import Model, schema
+from ..tables import ABSENT, Op, Tensor, builtin_names, drop_unused_tensors, indices, kept
 
 type Subgraph = Any  # the schema's SubGraphT
-type Op = Any  # its OperatorT
-type Tensor = Any  # its TensorT
 
-ABSENT = -1  # in the place of an optional operand
 _LAST_SHORT_CODE = 127  # the schema's older field for an op's code has one byte
 
 
@@ -22,20 +20,19 @@ class Editor:
     def __init__(self, model: Model) -> None:
         self.model = model
         self.schema = schema()
-        self._names = {code: name for name, code in vars(self.schema.BuiltinOperator).items()}
         self._arrays: set[int] = set()
         model.operatorCodes = model.operatorCodes or []
         for signature in model.signatureDefs:
             signature.inputs = signature.inputs or []
         for graph in model.subgraphs:
             for tensor in graph.tensors:
-                tensor.shape = _indices(tensor.shape)
+                tensor.shape = indices(tensor.shape)
             graph.operators = graph.operators or []
             for owner in (graph, *graph.operators):
-                owner.inputs, owner.outputs = _indices(owner.inputs), _indices(owner.outputs)
+                owner.inputs, owner.outputs = indices(owner.inputs), indices(owner.outputs)
 
     def name(self, op: Op) -> str:
-        return self._names[self.model.operatorCodes[op.opcodeIndex].builtinCode]
+        return builtin_names()[self.model.operatorCodes[op.opcodeIndex].builtinCode]
 
     def operators(self) -> Iterator[tuple[Subgraph, Op]]:
         """Every op. The one that was yielded last may be replaced."""
@@ -47,12 +44,12 @@ class Editor:
         """A loop's condition and body, or the branches of an `IF`."""
         match self.name(op), op.builtinOptions:
             case "WHILE", options:
-                indices = [options.condSubgraphIndex, options.bodySubgraphIndex]
+                called = [options.condSubgraphIndex, options.bodySubgraphIndex]
             case "IF", options:
-                indices = [options.thenSubgraphIndex, options.elseSubgraphIndex]
+                called = [options.thenSubgraphIndex, options.elseSubgraphIndex]
             case _:
-                indices = []
-        return [self.model.subgraphs[index] for index in indices]
+                called = []
+        return [self.model.subgraphs[index] for index in called]
 
     def is_constant(self, graph: Subgraph, tensor: int) -> bool:
         return self.model.buffers[graph.tensors[tensor].buffer].data is not None
@@ -110,32 +107,12 @@ class Editor:
     def compact(self) -> None:
         """Drops unused tensors, buffers and op codes. It renumbers the rest, so it comes last."""
         model = self.model
-        for index, graph in enumerate(model.subgraphs):
-            owners = [graph, *graph.operators]
-            used = (tensor for owner in owners for tensor in (*owner.inputs, *owner.outputs))
-            graph.tensors, numbers = _kept(graph.tensors, used)
-            for owner in owners:
-                owner.inputs = [numbers[tensor] for tensor in owner.inputs]
-                owner.outputs = [numbers[tensor] for tensor in owner.outputs]
-            for signature in model.signatureDefs:
-                if signature.subgraphIndex == index:
-                    for entry in (*signature.inputs, *signature.outputs):
-                        entry.tensorIndex = numbers[entry.tensorIndex]
+        drop_unused_tensors(model)
         holders = [*(t for graph in model.subgraphs for t in graph.tensors), *model.metadata]
-        model.buffers, numbers = _kept(model.buffers, [0, *(holder.buffer for holder in holders)])
+        model.buffers, numbers = kept(model.buffers, [0, *(holder.buffer for holder in holders)])
         for holder in holders:
             holder.buffer = numbers[holder.buffer]
         ops = [op for _, op in self.operators()]
-        model.operatorCodes, numbers = _kept(model.operatorCodes, (op.opcodeIndex for op in ops))
+        model.operatorCodes, numbers = kept(model.operatorCodes, (op.opcodeIndex for op in ops))
         for op in ops:
             op.opcodeIndex = numbers[op.opcodeIndex]
-
-
-def _indices(vector: Iterable[int] | None) -> list[int]:
-    return [] if vector is None else list(map(int, vector))
-
-
-def _kept[T](items: Sequence[T], used: Iterable[int]) -> tuple[list[T], dict[int, int]]:
-    """The used items, and the new index of each by its old one."""
-    order = sorted(set(used) - {ABSENT})
-    return [items[i] for i in order], {ABSENT: ABSENT} | {old: new for new, old in enumerate(order)}

@@ -9,8 +9,9 @@ from collections.abc import Hashable
 
 import numpy as np
 
+from ..tables import Op
 from .dense import to_dense_layer
-from .editor import Editor, Op, Subgraph
+from .editor import Editor, Subgraph
 
 _SAMPLE = 64
 

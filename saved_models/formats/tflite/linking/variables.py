@@ -8,7 +8,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from .editor import Editor, Op, Subgraph
+from ..tables import Op
+from .editor import Editor, Subgraph
 
 RESET_SIGNATURE = "reset"
 _BROADCAST_VERSION = 2  # the first that LiteRT has

@@ -10,11 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ..flatbuffer import Model, schema
-
-type Op = Any  # the schema's OperatorT
-type Tensor = Any  # the schema's TensorT
-
-ABSENT = -1  # an optional input
+from ..tables import ABSENT, Op, Tensor, builtin_names, drop_unused_tensors, indices
 
 
 class Graph:
@@ -35,7 +31,7 @@ class Graph:
         return readers
 
     def kind(self, op: Op) -> str:
-        return _builtin_names()[self.model.operatorCodes[op.opcodeIndex].builtinCode]
+        return builtin_names()[self.model.operatorCodes[op.opcodeIndex].builtinCode]
 
     def is_float(self, tensor: int) -> bool:
         return tensor != ABSENT and self.tensors[tensor].type == schema().TensorType.FLOAT32
@@ -133,24 +129,13 @@ def editable(model: Model) -> Model:
         table.tensors = list(table.tensors or ())
         table.operators = list(map(copy.copy, table.operators or ()))
         for owner in (table, *table.operators):
-            owner.inputs, owner.outputs = _indices(owner.inputs), _indices(owner.outputs)
+            owner.inputs, owner.outputs = indices(owner.inputs), indices(owner.outputs)
     return model
 
 
 def drop_unused(model: Model) -> None:
     """Removes the tensors that no op of an `editable` model touches, and empties their buffers."""
-    for index, table in enumerate(model.subgraphs):
-        owners = [table, *table.operators]
-        used = sorted({t for owner in owners for t in (*owner.inputs, *owner.outputs)} - {ABSENT})
-        moved = {ABSENT: ABSENT} | {old: new for new, old in enumerate(used)}
-        table.tensors = [table.tensors[old] for old in used]
-        for owner in owners:
-            owner.inputs = [moved[tensor] for tensor in owner.inputs]
-            owner.outputs = [moved[tensor] for tensor in owner.outputs]
-        for signature in model.signatureDefs:
-            if signature.subgraphIndex == index:
-                for entry in (*(signature.inputs or ()), *(signature.outputs or ())):
-                    entry.tensorIndex = moved[entry.tensorIndex]
+    drop_unused_tensors(model)
     kept = {tensor.buffer for table in model.subgraphs for tensor in table.tensors}
     kept |= {entry.buffer for entry in model.metadata or ()}
     empty = schema().BufferT()
@@ -172,15 +157,6 @@ def options(name: str, /, **fields: Any) -> Any:
     return table
 
 
-def _indices(tensors: Any) -> list[int]:
-    return [] if tensors is None else list(map(int, tensors))
-
-
 def _type_code(dtype: DTypeLike | str) -> int:
     name = dtype if isinstance(dtype, str) else np.dtype(dtype).name.upper()
     return getattr(schema().TensorType, name)
-
-
-@functools.cache
-def _builtin_names() -> dict[int, str]:
-    return {code: name for name, code in vars(schema().BuiltinOperator).items() if name.isupper()}

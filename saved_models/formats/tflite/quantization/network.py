@@ -12,7 +12,8 @@ import numpy as np
 
 from ....verify.accuracy import masking_values
 from ..flatbuffer import Model
-from .graph import ABSENT, Graph, Op, editable, graphs
+from ..tables import ABSENT, Op
+from .graph import Graph, editable, graphs
 
 type Place = tuple[int, int]  # a subgraph, and a tensor or an op in it
 

@@ -12,8 +12,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ....verify.accuracy import masking_values
+from ..tables import Op
 from .calibration import Calibration
-from .graph import Graph, Op
+from .graph import Graph
 from .network import Layer, Network, Place, Weight
 
 # Each op with the versions of it that take int8 and int16. These keep their operand's scale.

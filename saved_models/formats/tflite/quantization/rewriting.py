@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from ..flatbuffer import Model, schema
-from .graph import ABSENT, Graph, Op, drop_unused, editable, graphs, options
+from ..tables import ABSENT, Op
+from .graph import Graph, drop_unused, editable, graphs, options
 from .network import Layer, Network, Place, Weight
 from .plan import COMBINERS, MOVERS, Grid, Plan, can_be_integer, data_operands
 from .rounding import Rounded, as_float16, corrected_bias, round_weight
