@@ -25,8 +25,8 @@ def _not_equal(ctx: Context, x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
 
 def _ordered(compare: Binary, x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
     """Compares numbers; complex ones by their real parts first."""
-    if x.dtype == tf.bool:
-        return compare(tf.cast(x, tf.int32), tf.cast(y, tf.int32))
+    if x.dtype == tf.bool:  # TFLite's converter fails on a cast that is compared with 0
+        return compare(tf.where(x, 1, 0), tf.where(y, 1, 0))
     if not x.dtype.is_complex:
         return compare(x, y)
     real, imaginary = (tf.math.real(x), tf.math.real(y)), (tf.math.imag(x), tf.math.imag(y))

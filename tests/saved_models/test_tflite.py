@@ -98,6 +98,7 @@ def test_a_boolean_as_an_index_or_a_number(tmp_path):
         return {
             "rows": jnp.asarray(normal(2, 3))[(x > 0).astype(int)],
             "least": jnp.minimum((x > 0).astype(float), 0) + x,
+            "ordered": ((x > 0) < np.False_) | ((x > 0) > (x > 1)),
         }
 
     assert_runs_like_jax(jax2tf.save_tflite(tmp_path / "m", fn, [batch(4)]).path, fn, [4])
