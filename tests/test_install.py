@@ -6,7 +6,7 @@ import sys
 import pytest
 from uv import find_uv_bin
 
-from tests.test_docs import ROOT, blocks
+from tests.test_docs import BLOCK, ROOT
 
 
 @pytest.mark.slow
@@ -43,7 +43,8 @@ def test_readme_example_runs_in_an_empty_environment(source, tmp_path):
     (installed,) = tmp_path.glob("env/lib/*/site-packages/jax2tf")
     assert (installed / "py.typed").exists()
     assert not (installed.parent / "primitives").exists()
-    first = next(text for language, text in blocks(ROOT / "README.md") if language == "python")
+    blocks = BLOCK.findall((ROOT / "README.md").read_text(encoding="utf-8"))
+    first = next(text for language, text in blocks if language == "python")
     run("env/bin/python", "-c", first)
     assert "serving_default" in run("env/bin/jax2tf", "inspect", "model")
     assert "[serve]" in run("env/bin/jax2tf", "serve", "--model_base_path=model", status=1)

@@ -3,6 +3,7 @@
 import pickle
 import re
 import threading
+from unittest import mock
 
 import equinox as eqx
 import jax
@@ -16,6 +17,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
 import jax2tf
+from jax2tf.primitives.ir.traits import DECLARED_ELEMENTWISE
 from jax2tf.primitives.rules import RULES
 from jax2tf.saved_models.runtime.litert import LiteRtEngine
 from jax2tf.saved_models.runtime.onnx import OnnxEngine
@@ -41,10 +43,8 @@ SINE = rf"first part at sine at \S*test_fault.py:{sine.__code__.co_firstlineno +
 
 @pytest.fixture
 def convert_as():
-    before = dict(RULES)
-    yield lambda name, rule: jax2tf.primitives.rule(name)(rule)
-    RULES.clear()
-    RULES.update(before)
+    with mock.patch.dict(RULES), mock.patch.dict(DECLARED_ELEMENTWISE):
+        yield lambda name, rule: jax2tf.primitives.rule(name)(rule)
 
 
 @pytest.fixture
