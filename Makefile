@@ -18,8 +18,9 @@ COMPAT_TESTS := $(shell cat .ci/compat-tests.txt)
 demo: $(VENV)/.examples
 	$(RUN) -m examples.demo
 
+# Thousands of tiny programs take longer to optimise than to run. The slow tests keep JAX's default.
 test: $(VENV)/.test
-	$(RUN) -m pytest -n 2 --dist worksteal $(ARGS)
+	JAX_DISABLE_MOST_OPTIMIZATIONS=1 $(RUN) -m pytest -n 2 --dist worksteal $(ARGS)
 
 test-slow: $(VENV)/.test
 	$(RUN) -m pytest -n 2 --dist worksteal -m slow $(ARGS)

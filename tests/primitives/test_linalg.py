@@ -7,7 +7,6 @@ import pytest
 from jax import lax
 from jax.lax import linalg
 
-import jax2tf
 from jax2tf._portable import LINALG
 from tests.support.agreement import assert_close
 from tests.support.arrays import normal
@@ -200,9 +199,8 @@ def test_a_spectrogram_in_tflite():
 
 
 @pytest.mark.parametrize("fn", [jnp.fft.rfft, jnp.linalg.svdvals])
-def test_what_tflite_lacks_is_refused_with_the_source_line(fn):
-    with pytest.raises(jax2tf.ConversionError, match=r"test_linalg\.py:\d+: TFLite has"):
-        run_lite(lambda x: fn(x), normal(3, 3))
+def test_what_tflite_has_no_op_for(fn):
+    check(lambda x: abs(fn(x)), normal(3, 3), run=run_lite)
 
 
 def test_collectives_on_one_device():

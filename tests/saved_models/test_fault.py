@@ -27,7 +27,8 @@ from tests.support.saving import ROWS, floats
 sine_p = Primitive("sine")
 sine_p.def_impl(jnp.sin)
 sine_p.def_abstract_eval(lambda x: x)
-mlir.register_lowering(sine_p, mlir.lower_fun(jnp.sin, multiple_results=False))
+# A bare `lower_fun` would give it plain ops without a rule.
+mlir.register_lowering(sine_p, lambda ctx, x: mlir.lower_fun(jnp.sin, False)(ctx, x))
 batching.defvectorized(sine_p)
 
 FIXED = tf.TensorSpec([2, 4])

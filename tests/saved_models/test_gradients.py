@@ -195,6 +195,7 @@ def test_second_derivatives(tmp_path):
     assert_same(twice(jax2tf.load(tmp_path)), want)
 
 
+@pytest.mark.slow
 def test_a_second_derivative_that_was_not_saved_raises(tmp_path):
     def fn(x):
         for _ in range(60):
@@ -244,6 +245,7 @@ def test_trainable_means_that_a_gradient_exists(tmp_path):
     assert_same(taped(model, x), slope(lambda x: fn(w, x), x))
 
 
+@pytest.mark.slow
 def test_a_long_gradient_leaves_the_model_free_of_xla(tmp_path):
     def fn(w, x):
         for _ in range(70):

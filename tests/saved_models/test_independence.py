@@ -191,6 +191,7 @@ def assert_sound(expressions, seed):
     return True
 
 
+@pytest.mark.slow
 def test_what_is_proved_of_random_programs_holds():
     rng, steps = random.Random(0), lines(APART)
     rng.shuffle(steps)

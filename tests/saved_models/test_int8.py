@@ -89,6 +89,7 @@ def test_the_report_says_if_nothing_was_quantized(tmp_path):
     assert "in int8" not in str(report)
 
 
+@pytest.mark.slow
 def test_signatures_share_the_integers(tmp_path):
     functions = {"both": network, "first": lambda params, x: x @ params["first"]}
     model = saving.reloaded(tmp_path, functions, [ROWS], PARAMS, precision="int8")

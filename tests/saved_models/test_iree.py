@@ -26,6 +26,7 @@ class ConvNet(nn.Module):
         return nn.softmax(nn.Dense(3)(x.reshape(x.shape[0], -1)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cpu", ["generic", "host"])
 def test_a_convnet_with_a_variable_batch(tmp_path, cpu):
     model, path = ConvNet(), tmp_path / "a mödel.vmfb"

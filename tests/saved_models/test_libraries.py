@@ -168,6 +168,7 @@ def test_linen_in_training_keeps_statistics_and_draws_new_masks(tmp_path, variab
     assert not np.allclose(first, saved(X))
 
 
+@pytest.mark.slow
 def test_linen_state_is_found_through_a_function(tmp_path, variables):
     def twice(variables, x):
         for _ in range(2):
@@ -270,6 +271,7 @@ class Stateful(eqx.Module):
         return {"normal": y, "dropped": self.dropout(y, key=key)}, state
 
 
+@pytest.mark.slow
 def test_equinox_state_and_dropout_advance(tmp_path):
     model, state = eqx.nn.make_with_state(Stateful)()
     with pytest.raises(jax2tf.ShapeError, match=r"Fix that size in its tf\.TensorSpec"):

@@ -51,6 +51,7 @@ def test_what_rounding_decides_in_jax_too_does_not_fail_a_save(tmp_path):
     assert "turns on rounding" in jax2tf.save(tmp_path, fn, [ROWS]).warnings[0]
 
 
+@pytest.mark.slow
 def test_signs_of_eigenvectors_are_open_but_what_they_build_is_not(tmp_path):
     def fn(x):
         (values, vectors), (u, s, vt) = jnp.linalg.eigh(x @ x.T), jnp.linalg.svd(x)

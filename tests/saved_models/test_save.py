@@ -248,6 +248,7 @@ def test_equal_names_are_numbered(tmp_path):
     assert sorted(report.signatures["serving_default"].outputs) == ["a_b", "a_b_1"]
 
 
+@pytest.mark.slow
 def test_weights_of_many_types(tmp_path):
     params = {
         "half": floats(4, 8).astype(jnp.bfloat16),
@@ -275,6 +276,7 @@ def test_64_bit_mode(tmp_path):
     assert model(tf.constant(2**40, tf.int64)).numpy() == 2**40 + 1
 
 
+@pytest.mark.slow
 def test_exported_function_without_source(tmp_path):
     def fn(params, x, *, key):
         return {"y": dense(params, x)["y"] + jax.random.normal(key, (6,))}

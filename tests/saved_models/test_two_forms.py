@@ -147,6 +147,7 @@ def test_loaded_under_a_distribution_strategy(report):
     assert_same(strategy.run(model, [x]), want(x))
 
 
+@pytest.mark.slow
 def test_rows_that_mix_are_not_padded(tmp_path):
     centred = lambda params, x: drift(params, x - x.mean(0))
     report = jax2tf.save(tmp_path, centred, [ROWS], PARAMS, examples=[floats(5, 4)])

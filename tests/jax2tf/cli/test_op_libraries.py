@@ -98,6 +98,7 @@ def fresh(words, custom, foreign, library, tmp_path_factory):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["text", "text, named", "foreign", "file", "module", "script"])
 def test_commands_load_the_library_but_not_jax(fresh, case):
     code, output, modules = fresh[case]

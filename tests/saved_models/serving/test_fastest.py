@@ -272,6 +272,7 @@ def test_a_form_that_differs_from_jax_is_left_out(tmp_path, monkeypatch):
     assert not (tmp_path / LITE_FILE).exists()
 
 
+@pytest.mark.slow
 def test_the_report_says_why_litert_does_not_serve(tmp_path):
     count = jax.new_ref(jnp.zeros(()))
 
