@@ -10,7 +10,10 @@ import tensorflow as tf
 from tensorflow.python.framework.function import Defun
 
 import jax2tf
+from jax2tf._compat import equinox
+from jax2tf._compat.jax.definitions import lowered_function
 from jax2tf._compat.jax.jaxprs import place
+from jax2tf._compat.keras import nested_layers
 from jax2tf._compat.tensorflow import graphs, saving, sessions, startup, tf_runtime
 
 
@@ -104,3 +107,17 @@ def test_an_equations_place_has_its_scopes_without_the_transformations():
     (equation,) = jax.make_jaxpr(block)(np.ones(2)).eqns
     line = block.__code__.co_firstlineno + 2
     assert place(equation) == f"{__file__}:{line} (in outer/inner)"
+
+
+def test_a_users_callback_is_no_check_of_equinox():
+    assert equinox.error_messages(lambda index: index) is None
+
+
+def test_a_primitive_with_a_lowering_of_its_own_has_no_definition():
+    assert lowered_function(jax.lax.sin_p) is None
+
+
+def test_keras_layers_are_found_at_any_depth():
+    inner = tf.keras.layers.Dense(1)
+    outer = tf.keras.Sequential([tf.keras.layers.TimeDistributed(inner)])
+    assert {id(outer), id(inner)} <= set(map(id, nested_layers(outer)))
