@@ -55,6 +55,7 @@ def test_keras_exports_match_and_fine_tune(body, tmp_path):
     assert_close(tuned.tf_object.serve(x), want)
 
 
+@pytest.mark.slow
 def test_the_example(capsys):
     finetune_keras.main()
     first, last, accuracy, difference = map(float, re.findall(r"\d\.\S+", capsys.readouterr().out))

@@ -40,6 +40,7 @@ def test_64_bits():
         assert_like_jax(fn, np.int64(2**40 + 5), exact=True)
 
 
+@pytest.mark.slow  # the last bit depends on JAX's optimisations, which the quick tests turn off
 def test_uniform_between_bounds():
     def fn(seed, low):
         key = random.key(seed)
