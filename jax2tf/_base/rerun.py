@@ -103,10 +103,8 @@ def _while(call: Callable[..., Any], operands: list[Any], params: Mapping[str, A
         return lax.while_loop(test, step, operands[second:])
 
     def step_where_running(carry: list[Any]) -> list[Any]:
-        """Under `vmap`, each row stops by itself."""
         running = test(carry)
-        masks = [lax.broadcast_in_dim(running, x.shape, range(running.ndim)) for x in carry]
-        return list(map(lax.select, masks, step(carry), carry))
+        return where_running(running, step(carry), carry)
 
     return lax.while_loop(lambda carry: test(carry).any(), step_where_running, operands[second:])
 
@@ -117,3 +115,9 @@ def _cond(call: Callable[..., Any], operands: list[Any], params: Mapping[str, An
 
 
 _CONTROL_FLOW = {"scan": _scan, "while": _while, "cond": _cond}
+
+
+def where_running(running: jax.Array, new: list[Any], old: list[Any]) -> list[Any]:
+    """A while loop's next state under `vmap`, where the rows that have stopped keep their own."""
+    masks = [lax.broadcast_in_dim(running, x.shape, range(running.ndim)) for x in old]
+    return list(map(lax.select, masks, new, old))

@@ -16,6 +16,7 @@ from jax.extend import core
 
 from jax2tf._base.errors import ConversionError
 from jax2tf._base.jaxprs import CALLBACKS, CALLS, argument_specs, equations
+from jax2tf._base.rerun import where_running
 from jax2tf._compat.jax.checks import checkify_failures, is_checkify
 from jax2tf._compat.jax.jaxprs import like_equation, scan_counts, source_line
 
@@ -157,9 +158,8 @@ class _Threading:
 
         def step(running: Any, carry: Arrays, state: State) -> tuple[Any, Arrays, State]:
             new, state = self.run(body, [*operands[first:second], *carry], state)
-            if running.ndim:  # under vmap, the members that have finished keep their values
-                masks = [lax.broadcast_in_dim(running, x.shape, range(running.ndim)) for x in carry]
-                new = list(map(lax.select, masks, new, carry))
+            if running.ndim:
+                new = where_running(running, new, carry)
             return tested(new, state)
 
         def goes_on(running: Any, carry: Arrays, state: State) -> jax.Array:

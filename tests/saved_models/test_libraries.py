@@ -22,6 +22,7 @@ from jax2tf.saved_models.capture.traced_signature import TracedSignature
 from jax2tf.saved_models.verify.replay import loaded
 from tests.support import cpp_loader
 from tests.support.saving import ROWS, X, assert_same, floats, names, reloaded, without_jax
+from tests.support.stateful import Stateful
 
 KEY = jax.random.key(0)
 
@@ -256,19 +257,6 @@ def test_equinox_module_that_gives_one_result_both_ways(tmp_path):
 def test_equinox_module_whose_width_is_a_verified_batch_size_gets_a_batch(tmp_path):
     model, x = eqx.nn.Linear(3, 2, key=KEY), floats(3, 3)
     assert_same(reloaded(tmp_path, model, [tf.TensorSpec([None, 3])])(x), jax.vmap(model)(x))
-
-
-class Stateful(eqx.Module):
-    norm: eqx.nn.BatchNorm
-    dropout: eqx.nn.Dropout
-
-    def __init__(self):
-        self.norm = eqx.nn.BatchNorm(4, "rows", momentum=0.5, mode="ema")
-        self.dropout = eqx.nn.Dropout(0.5)
-
-    def __call__(self, x, state, *, key=None):
-        y, state = self.norm(x, state)
-        return {"normal": y, "dropped": self.dropout(y, key=key)}, state
 
 
 @pytest.mark.slow

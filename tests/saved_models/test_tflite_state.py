@@ -19,6 +19,7 @@ from jax2tf import Signature
 from jax2tf.primitives.rules import RULES
 from tests.support.arrays import normal
 from tests.support.lite import batch, signatures
+from tests.support.stateful import Stateful
 
 KEY = jax.random.key(0)
 assert_close = functools.partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-5)
@@ -155,22 +156,9 @@ def test_the_cache_of_linen_attention(tmp_path):
         assert_close(run(x=token)["output_0"], want)
 
 
-class Noisy(eqx.Module):
-    norm: eqx.nn.BatchNorm
-    dropout: eqx.nn.Dropout
-
-    def __init__(self):
-        self.norm = eqx.nn.BatchNorm(4, "rows", momentum=0.5, mode="ema")
-        self.dropout = eqx.nn.Dropout(0.5)
-
-    def __call__(self, x, state, *, key=None):
-        y, state = self.norm(x, state)
-        return {"normal": y, "dropped": self.dropout(y, key=key)}, state
-
-
 @pytest.mark.slow
 def test_equinox_statistics_and_dropout_advance(tmp_path):
-    net, state = eqx.nn.make_with_state(Noisy)()
+    net, state = eqx.nn.make_with_state(Stateful)()
     report = jax2tf.save_tflite(tmp_path / "m.tflite", net, [tf.TensorSpec([5, 4])], state)
     run = signatures(report.path)["serving_default"]
     call = jax.vmap(functools.partial(net, key=KEY), (0, None), (0, None), "rows")
